@@ -12,13 +12,16 @@ export OMP_NUM_THREADS := 1
 export PJRT_DEVICE := CPU
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 # The example has strays, so `run` ends with status 1. Anything else is a failure of the demo.
 demo: $(VENV)/.product
 	$(BIN)/torchstray run examples/same_device.py; test $$? -eq 1
 
 test: lint test-2.13.0
+
+test-slow: $(VENV)/.tools
+	$(BIN)/pytest -n auto -q -m slow
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -36,7 +39,7 @@ test-2.9.0: $(XLA_VENV)/.tools
 test-2.13.0: $(VENV)/.tools
 test-2.14.1: $(CUDA_VENV)/.tools
 test-2.9.0 test-2.13.0 test-2.14.1:
-	$(<D)/bin/pytest -n auto -q
+	$(<D)/bin/pytest -n auto -q -m "not slow"
 
 # With no torch installed, which also shows that the linter needs none. Set LINT_PYTHON if it is not on the path.
 test-linter-%:

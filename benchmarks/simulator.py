@@ -112,7 +112,7 @@ def watched() -> Way:
 
     @contextmanager
     def context() -> Iterator[None]:
-        with Simulation(observers=diagnosis.observers, carry_on=True), diagnosis.installed():
+        with Simulation(observers=diagnosis.observers, continue_on_mismatch=True), diagnosis.installed():
             yield
 
     return Way("cuda", context)

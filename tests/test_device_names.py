@@ -4,7 +4,7 @@ import torch
 from torchstray.device_names import DEFAULT_GPU_MODEL, GPU_MODELS, KINDS
 from torchstray.devices.cuda.card import CARDS
 from torchstray.devices.simulation import Simulation
-from torchstray.diagnose.profiling.roofline import ROOFLINES
+from torchstray.profiling.roofline import ROOFLINES
 
 
 @pytest.mark.parametrize("kind", KINDS)

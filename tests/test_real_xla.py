@@ -12,8 +12,8 @@ def test_on_real_xla():
     """torch-xla must be imported before a process's first backward pass, and cannot be unloaded."""
     names = (
         "mend/test_real_xla.py",
-        "diagnose/postmortem/test_postmortem.py",
-        "diagnose/postmortem/test_native.py",
+        "postmortem/test_postmortem.py",
+        "postmortem/test_native.py",
     )
     files = [Path(__file__).parent / name for name in names]
     result = subprocess.run(

@@ -67,9 +67,9 @@ def _on_cpu(trial: Trial) -> Any:
 
 
 def _carrying_on(simulation: Simulation, trial: Trial, placement: str) -> Any:
-    simulation.carry_on = True
+    simulation.continue_on_mismatch = True
     _, result = attempt(trial, simulation.kind, placement)
-    simulation.carry_on = False
+    simulation.continue_on_mismatch = False
     return result
 
 

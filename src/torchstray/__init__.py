@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torchstray.diagnose.auditing import audit as audit
+    from torchstray.auditing import audit as audit
     from torchstray.diagnose.simulating import simulate as simulate
     from torchstray.mend.buffers import BufferDict as BufferDict
     from torchstray.mend.buffers import BufferList as BufferList
@@ -31,7 +31,7 @@ _HOMES = {
     "Report": "report.report",
     "Severity": "report.finding",
     "StrayError": "report.report",
-    "audit": "diagnose.auditing",
+    "audit": "auditing",
     "simulate": "diagnose.simulating",
     "ignore": "state.ignoring",
     "install": "plugins.excepthooks",

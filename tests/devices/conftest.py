@@ -43,5 +43,5 @@ def two_gpus(recorder):
 
 @pytest.fixture
 def lenient(gpu):
-    gpu.carry_on = True
+    gpu.continue_on_mismatch = True
     return gpu

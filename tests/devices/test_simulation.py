@@ -12,7 +12,7 @@ from torch import nn
 from torchstray.compat.internals import UnsupportedTorchError
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.simulation import Simulation, active
-from torchstray.devices.tags import device_of, site_of
+from torchstray.state.tags import device_of, site_of
 
 MIXED = "Expected all tensors to be on the same device"
 
@@ -79,7 +79,7 @@ def test_what_was_made_before_is_on_the_cpu():
 
 def test_only_the_inner_simulation_is_in_force(gpu, recorder):
     on_gpu = torch.ones(2, device="cuda")
-    with Simulation(carry_on=True) as inner:
+    with Simulation(continue_on_mismatch=True) as inner:
         assert active() is inner
         assert (on_gpu + torch.ones(2)).is_cuda
     assert (recorder.mismatches, inner.operations, active()) == ([], 1, gpu)

@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 
 import torchstray
-from torchstray.diagnose.running import Program, RunOptions, run_program
+from torchstray.running import Program, RunOptions, run_program
 
 PROGRAM = Path(__file__).with_name("programs") / "one_process.py"
 

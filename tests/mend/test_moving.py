@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import torchstray
 from torchstray import move
-from torchstray.state.holding import Slot
+from torchstray.state.holding import ReferenceKind
 from torchstray.state.walk import Walk, walk
 
 pytestmark = pytest.mark.filterwarnings("error:torchstray")
@@ -208,10 +208,10 @@ def nesting(bag, steps, links):
 def follow(value, route):
     """As the model's own code would."""
     for slot, key in route:
-        if slot is Slot.CELL:
+        if slot is ReferenceKind.CELL:
             value = value.__closure__[key].cell_contents
         else:
-            value = value[key] if slot is Slot.ITEM else getattr(value, key)
+            value = value[key] if slot is ReferenceKind.ITEM else getattr(value, key)
     return value
 
 

@@ -29,7 +29,7 @@ def audit(
     NAME is a model, or a class or function that builds one from no arguments. With --input, the move, a call
     and a backward pass are rehearsed on a simulated device, and each stray is graded by what happened.
     """
-    from torchstray.diagnose.auditing.targets import UnusableTargetError, audit_target
+    from torchstray.auditing.targets import UnusableTargetError, audit_target
 
     try:
         report = audit_target(target, inputs, device, dtype)

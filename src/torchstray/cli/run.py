@@ -65,8 +65,8 @@ def run(
         raise click.UsageError("--gpus counts simulated devices, and --device native simulates none.")
     if profile or gpu_model:
         _require_cuda(device, "--profile" if profile else "--gpu-model")
-    from torchstray.diagnose.running import Program, RunOptions, UnusableProgramError, run_program
     from torchstray.mend.automatic import repairing
+    from torchstray.running import Program, RunOptions, UnusableProgramError, run_program
 
     options = RunOptions(
         device=device,

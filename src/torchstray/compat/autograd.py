@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 
 running_node = torch._C._current_autograd_node
 """The node that this thread is running, or None."""
@@ -21,7 +21,7 @@ next_node_number = torch._C._autograd._get_sequence_nr
 
 def nodes_behind(tensors: Iterable[Tensor], since: int | None = None) -> Iterator[Any]:
     """The graph that made `tensors`. With `since`, only the operations from that number on, and no leaves."""
-    with unobserved():
+    with disable_torch_function():
         pending = [tensor.grad_fn for tensor in tensors]
     seen: set[Any] = {None}
     while pending:

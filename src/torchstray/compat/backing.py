@@ -21,7 +21,7 @@ def _shielded_attributes(storage: UntypedStorage) -> dict[str, Any]:
     return vars(storage)
 
 
-lasting_attributes = vars if torch.__version__ >= "2.13" else _shielded_attributes
+storage_dict = vars if torch.__version__ >= "2.13" else _shielded_attributes
 """A storage's attributes, to write to. In older versions, the garbage collector wipes them if Python's
 last reference to the storage is in a cycle, though a tensor holds it. So it is hidden from the collector."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstray.compat import parameters
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -65,7 +65,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def base_of(view: Tensor) -> Tensor | None:
     """The tensor to which autograd sends a view's gradient."""
-    with unobserved():
+    with disable_torch_function():
         return view._base
 
 
@@ -81,7 +81,7 @@ def overwrite(leaf: Tensor, value: Tensor) -> None:
 
 
 def _swap(leaf: Tensor, replacement: Tensor) -> None:
-    with unobserved():
+    with disable_torch_function():
         try:
             # The swap exchanges these two as well, and they should stay as they are.
             replacement.__class__, replacement.__dict__ = type(leaf), vars(leaf)

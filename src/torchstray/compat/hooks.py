@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchstray.compat.patching import Patch
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 
 Around = Callable[..., AbstractContextManager[object]]
 
@@ -44,7 +44,7 @@ def overrides_move(module: nn.Module) -> bool:
 @contextmanager
 def hooks_registered_anew(tensor: Tensor) -> Iterator[None]:
     """A simulation wraps a gradient hook as it is registered, and only a private table lists older ones."""
-    with unobserved():
+    with disable_torch_function():
         table = tensor._backward_hooks or {}
     hooks = dict(table)
     table.clear()

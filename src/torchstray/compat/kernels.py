@@ -14,7 +14,7 @@ from torch.utils import flop_counter
 from torchstray.compat.internals import Internal
 from torchstray.compat.spare_keys import SpareKey
 
-Whole = Callable[[tuple[Any, ...], Callable[[], Any]], Any]
+CompositeOpHook = Callable[[tuple[Any, ...], Callable[[], Any]], Any]
 """Runs a composite operator. It gets the positional arguments, and a function that makes the call."""
 
 PRINT_TENSOR = Internal("torch._tensor_str", "_str", "`repr`, `str` and `print` of a tensor all end here.")
@@ -26,15 +26,15 @@ CALL_MODULE = Internal(
 # it, and this one belongs to a backend that nobody has.
 _KEY = SpareKey("AutocastHPU")
 
-seeing_wholes = _KEY.switched_on_for
+intercept_composite_ops = _KEY.switched_on_for
 
 
-def wholes_registered(wholes: Mapping[str, Whole]) -> AbstractContextManager[None]:
-    """Register a runner for each aten operator, by `name` or `name.overload`, for `seeing_wholes`."""
+def composite_hooks_registered(wholes: Mapping[str, CompositeOpHook]) -> AbstractContextManager[None]:
+    """Register hooks by aten's `name` or `name.overload`. `intercept_composite_ops` switches them on."""
     return _KEY.registered({name: partial(_run_whole, whole) for name, whole in wholes.items()})
 
 
-def _run_whole(whole: Whole, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_whole(whole: CompositeOpHook, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     return whole(args, partial(operator, *args, **kwargs))
 
 

@@ -40,7 +40,7 @@ SHAPES_AS_TENSORS = (
 
 
 @dataclass(frozen=True)
-class Formal:
+class SchemaArgument:
     """One parameter in an operator's schema."""
 
     name: str
@@ -53,7 +53,7 @@ class Operator:
     namespace: str
     name: str
     """With its overload, as in `add.Tensor`."""
-    formals: tuple[Formal, ...]
+    formals: tuple[SchemaArgument, ...]
     composite: Callable[..., Any] | None
     """Runs the kernel that calls other operators, if that is the kernel that a CPU run uses."""
 
@@ -85,7 +85,9 @@ def describe(overload: Any) -> Operator:
     """What there is to know of an `OpOverload`, which is what a dispatch mode is handed."""
     namespace, _, name = overload.name().partition("::")
     formals = tuple(
-        Formal(formal.name, formal.alias_info is not None and formal.alias_info.is_write, formal.kwarg_only)
+        SchemaArgument(
+            formal.name, formal.alias_info is not None and formal.alias_info.is_write, formal.kwarg_only
+        )
         for formal in overload._schema.arguments
     )
     return Operator(namespace, name, formals, _composite_kernel(overload))

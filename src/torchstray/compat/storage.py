@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 from torch._C._autograd import _unsafe_set_version_counter
 
 
-def unobserved() -> AbstractContextManager[object]:
+def disable_torch_function() -> AbstractContextManager[object]:
     """Hide torch calls from function modes and from tensor subclasses. No public API hides both."""
     context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
     return context
@@ -15,7 +15,7 @@ def unobserved() -> AbstractContextManager[object]:
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """The one Python object for the tensor's memory, or None for a sparse or opaque tensor."""
-    with unobserved():
+    with disable_torch_function():
         try:
             return tensor.untyped_storage()
         except (NotImplementedError, RuntimeError):
@@ -24,12 +24,12 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
 
 def version_of(tensor: Tensor) -> int:
     """How often the tensor was written in place. Inference tensors keep no count."""
-    with unobserved():
+    with disable_torch_function():
         return 0 if tensor.is_inference() else tensor._version
 
 
 def set_version(tensor: Tensor, version: int) -> None:
     """Wind the count back after undoing writes, so that a graph which saved the tensor stays valid."""
     if version_of(tensor) != version:
-        with unobserved():
+        with disable_torch_function():
             _unsafe_set_version_counter((tensor,), (version,))

@@ -1,3 +1,3 @@
 """The simulated accelerators. They raise errors and emit events, and know no rule."""
 
-import torch  # noqa: F401 - Before any module of ours is half loaded: see `diagnose.inheritance`.
+import torch  # noqa: F401 - Before any module of ours is half loaded: see `diagnose.subprocesses`.

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchstray.compat.backing import real_device
 from torchstray.compat.operators import is_operator
-from torchstray.devices import tags
+from torchstray.devices.backend import Function
 from torchstray.devices.events import Mismatch, Operand
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.mixing import judge
-from torchstray.devices.tags import CPU
+from torchstray.devices.mixing import run_mixed_call
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 
 def natively(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -25,7 +25,7 @@ def natively(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: di
 def run(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The handler of every call that has no other."""
     wanted = kwargs.get("device")
-    if machine.thread.presumed is not None and is_operator(func) and wanted in (None, CPU):
+    if machine.thread.backward_device is not None and is_operator(func) and wanted in (None, CPU):
         # A dispatch mode is replaying the inside of a backward formula, whose devices are the real ones.
         return func(*args, **kwargs)
     if isinstance(wanted, torch.device | str | int):
@@ -65,7 +65,7 @@ def run_with(
         return func(*args, **kwargs)
     _check_generator(machine, func, kwargs, device, operands)
     if len(devices) > 1:
-        call = partial(judge, machine.kind.name, func, args, kwargs, operands, machine.refuse)
+        call = partial(run_mixed_call, machine.kind.name, func, args, kwargs, operands, machine.refuse)
         result, device = compute(machine, device, call)
         device = tags.interned(device.type, device.index)
     elif kwargs.get("pin_memory"):
@@ -118,7 +118,7 @@ def _place_operands(machine: Machine, inputs: Sequence[Tensor]) -> list[Operand]
 def _place_untagged(machine: Machine, tensor: Tensor) -> torch.device | None:
     if (real := real_device(tensor)) != CPU:
         return real
-    if machine.thread.presumed is not None:
+    if machine.thread.backward_device is not None:
         return None
     # It is older than the simulation. With a tag, it is not taken for new when a call returns a view of it.
     tags.tag(tensor, CPU)

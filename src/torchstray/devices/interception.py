@@ -6,10 +6,10 @@ from typing import Any
 
 from torchstray.compat import internals
 from torchstray.compat.patching import patched
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import run
-from torchstray.devices.kind import Function, Handler
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import around_internal
+from torchstray.devices.replacing import around_internal
 
 Interceptor = Callable[[tuple[Any, ...], Callable[[], Any]], Any]
 """It gets a call's positional arguments, and a function that makes the call."""

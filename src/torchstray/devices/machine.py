@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import real_device
-from torchstray.compat.storage import unobserved
-from torchstray.devices import tags
+from torchstray.compat.storage import disable_torch_function
+from torchstray.devices.backend import Backend, Function, Handler
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.events import Mismatch, Observer, Operand, Transfer
-from torchstray.devices.kind import Function, Handler, Kind
-from torchstray.devices.tags import CPU
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 DeviceLike = torch.device | str | int
 Wrapper = Callable[["Machine", torch.device, Callable[[], Any]], Any]
@@ -27,29 +27,29 @@ running: "Machine | None" = None
 """Read it as `machine.running`, since it changes."""
 
 
-class Audience(Protocol):
+class SimulationScope(Protocol):
     observers: list[Observer]
-    carry_on: bool
+    continue_on_mismatch: bool
     caveats: list[str]
 
 
 class _ThreadState(threading.local):
     index = 0
     """Of the current device."""
-    presumed: torch.device | None = None
+    backward_device: torch.device | None = None
     """Set while autograd may show us tensors that it made in C++, which have no tag. Such a tensor agrees
     with every device, and says that it is on this one. At other times an untagged tensor is on the CPU."""
 
 
 class Machine:
-    def __init__(self, kind: Kind, count: int, handlers: Mapping[Function, Handler]) -> None:
+    def __init__(self, kind: Backend, count: int, handlers: Mapping[Function, Handler]) -> None:
         self.kind = kind
         self.devices = tuple(tags.interned(kind.name, index) for index in range(count))
         self.key = f"_torchstray_{kind.name}_{count}"
         self.handlers = dict(handlers)
-        self.audiences: list[Audience] = []
+        self.scopes: list[SimulationScope] = []
         """The nested simulations, outermost first. Only the last one is told of events."""
-        self.meters: tuple[Observer, ...] = ()
+        self.global_observers: tuple[Observer, ...] = ()
         """Observers that are told of every event, whichever simulation is innermost."""
         self.wrappers: tuple[Wrapper, ...] = ()
         """Added when a program first needs one, so that other programs do not pay for it."""
@@ -125,27 +125,27 @@ class Machine:
         if device := tags.tag_of(tensor):
             return device
         real = real_device(tensor)
-        return (self.thread.presumed or CPU) if real == CPU else tags.interned(real.type, real.index)
+        return (self.thread.backward_device or CPU) if real == CPU else tags.interned(real.type, real.index)
 
     @contextmanager
-    def presuming(self, device: torch.device) -> Iterator[None]:
-        previous, self.thread.presumed = self.thread.presumed, device
+    def assuming_device(self, device: torch.device) -> Iterator[None]:
+        previous, self.thread.backward_device = self.thread.backward_device, device
         try:
             yield
         finally:
-            self.thread.presumed = previous
+            self.thread.backward_device = previous
 
     @property
     def observers(self) -> Sequence[Observer]:
         # A thread can still be inside a call when the simulation ends.
-        return (*self.audiences[-1].observers, *self.meters) if self.audiences else ()
+        return (*self.scopes[-1].observers, *self.global_observers) if self.scopes else ()
 
     def refuse(self, mismatch: Mismatch) -> None:
         """Raise what the real device raises, or return if the simulation carries on."""
-        with unobserved():
+        with disable_torch_function():
             for observer in self.observers:
                 observer.on_mismatch(mismatch)
-        if not (self.audiences and self.audiences[-1].carry_on):
+        if not (self.scopes and self.scopes[-1].continue_on_mismatch):
             raise mismatch.error
 
     def refuse_operand(
@@ -155,31 +155,31 @@ class Machine:
         self.refuse(Mismatch(error, operation, (operand,), (operand,), wanted))
 
     def report_transfer(self, source: Operand, result: Operand) -> None:
-        with unobserved():
+        with disable_torch_function():
             for observer in self.observers:
                 observer.on_transfer(Transfer(source, result))
 
     def report_overwrite(self, target: Tensor) -> None:
-        with unobserved():
+        with disable_torch_function():
             for observer in self.observers:
                 observer.on_overwrite(target)
 
     def report_host_result(self, operation: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        with unobserved():
+        with disable_torch_function():
             for observer in self.observers:
                 observer.on_host_result(operation, inputs, outputs)
 
     def report_backward(self, roots: Sequence[Tensor]) -> None:
-        with unobserved():
+        with disable_torch_function():
             for observer in self.observers:
                 observer.on_backward(roots)
 
     def report_differentiation(self, inputs: Sequence[Tensor]) -> None:
-        with unobserved():
+        with disable_torch_function():
             for observer in self.observers:
                 observer.on_differentiate(inputs)
 
     def add_caveat(self, sentence: str) -> None:
-        for audience in self.audiences:
-            if sentence not in audience.caveats:
-                audience.caveats.append(sentence)
+        for scope in self.scopes:
+            if sentence not in scope.caveats:
+                scope.caveats.append(sentence)

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from torchstray.devices import tags
 from torchstray.devices.calls import tensors_in
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import Machine
+from torchstray.state import tags
 
 # `_copy_from` is how real XLA refuses some mixes.
 _NO_CPU_KERNEL = re.compile(

@@ -10,11 +10,11 @@ from torchstray.compat.backing import PLAIN_TYPES, untyped_storage
 from torchstray.compat.frames import hide_our_frames
 from torchstray.compat.function_modes import TransparentMode, has_own_torch_function
 from torchstray.devices import machine as machines
+from torchstray.devices.backend import Function
 from torchstray.devices.calls import compute, natively, run, tag_results
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
 from torchstray.devices.missing_kernels import explain_missing_kernel
-from torchstray.devices.tags import CPU, tag_new_storage
+from torchstray.state.tags import CPU, tag_new_storage
 
 _SCALARS = frozenset({int, float, bool, type(None), str, slice, type(...)})
 _UNCLEAR = object()

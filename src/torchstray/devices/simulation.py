@@ -14,31 +14,36 @@ from torchstray.compat.late_patching import patched_on_import
 from torchstray.compat.patching import patched
 from torchstray.device_names import KINDS, MOST_GPUS
 from torchstray.devices import machine as machines
-from torchstray.devices.bridges import LATE_PATCHES, common_patches
-from torchstray.devices.bridges.compilers import eager_from_the_start
+from torchstray.devices.backend import Backend
 from torchstray.devices.events import Observer
 from torchstray.devices.handlers import common_handlers
-from torchstray.devices.kind import Kind
 from torchstray.devices.machine import Machine
 from torchstray.devices.mode import MODE
+from torchstray.devices.patches import LATE_PATCHES, common_patches
+from torchstray.devices.patches.compilers import eager_from_the_start
 from torchstray.devices.xla.hint import hinting_at_xla
 
 _HOMES = {
     "cuda": ("torchstray.devices.cuda", "CUDA"),
     "xla": ("torchstray.devices.xla.device", "XLA"),
 }
-"""The module and the name of each `Kind`, which is imported only when it is asked for."""
+"""The module and the name of each `Backend`, which is imported only when it is asked for."""
 
 
 class Simulation:
     """While it is entered, torch behaves as if the machine had `gpus` accelerators of this kind.
 
     It can be entered again, and inside another of the same kind and count. Only the innermost one's
-    `observers` and `carry_on` are in force, and both may be changed at any time.
+    `observers` and `continue_on_mismatch` are in force, and both may be changed at any time.
     """
 
     def __init__(
-        self, kind: str = "cuda", *, gpus: int = 1, observers: Iterable[Observer] = (), carry_on: bool = False
+        self,
+        kind: str = "cuda",
+        *,
+        gpus: int = 1,
+        observers: Iterable[Observer] = (),
+        continue_on_mismatch: bool = False,
     ) -> None:
         if kind not in KINDS:
             raise ValueError(f"Cannot simulate {kind!r}. Choose from: {', '.join(KINDS)}.")
@@ -47,7 +52,7 @@ class Simulation:
         self.kind = kind
         self.gpus = gpus
         self.observers = list(observers)
-        self.carry_on = carry_on
+        self.continue_on_mismatch = continue_on_mismatch
         """After telling the observers of a mismatch, go on as if the misplaced operands had been moved."""
         self.caveats: list[str] = []
         """What ran differently from real hardware, as distinct sentences in the order of their causes."""
@@ -90,26 +95,26 @@ class Simulation:
         outermost = self._counting is None
         if outermost:
             self._counting = machine, machine.operations
-        machine.audiences.append(self)
+        machine.scopes.append(self)
         try:
             yield
         finally:
             # Threads need not leave in the order in which they entered.
-            del machine.audiences[-1 - machine.audiences[::-1].index(self)]
+            del machine.scopes[-1 - machine.scopes[::-1].index(self)]
             if outermost:
                 self._earlier_operations, self._counting = self.operations, None
 
 
 def active() -> Simulation | None:
     """The innermost simulation that is entered."""
-    audiences = machines.running.audiences if machines.running else []
-    return next((entered for entered in reversed(audiences) if isinstance(entered, Simulation)), None)
+    scopes = machines.running.scopes if machines.running else []
+    return next((entered for entered in reversed(scopes) if isinstance(entered, Simulation)), None)
 
 
 @contextmanager
 def _new_machine(name: str, count: int) -> Iterator[Machine]:
     module, attribute = _HOMES[name]
-    kind: Kind = getattr(import_module(module), attribute)
+    kind: Backend = getattr(import_module(module), attribute)
     machine = Machine(kind, count, common_handlers() | dict(kind.handlers))
     default_device = chosen_default_device()
     with (

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.simulation import active
 from torchstray.diagnose.findings import first_line
 
@@ -15,7 +15,7 @@ PREFIX = "A fault in torchstray"
 def contained(activity: str) -> Iterator[None]:
     """Look at the program's objects, unseen by it. They can be anything, and threads can change them."""
     try:
-        with unobserved():
+        with disable_torch_function():
             yield
     except Exception as error:
         sentence = f"{PREFIX} kept it from {activity}. {type(error).__name__}: {first_line(error)}"

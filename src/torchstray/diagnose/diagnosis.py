@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torchstray.analysis.history import ProvenanceTracker
 from torchstray.devices.events import Observer
 from torchstray.diagnose.blame import Blame
 from torchstray.diagnose.containment import contained
-from torchstray.diagnose.findings import Ledger
-from torchstray.diagnose.history import Historian
-from torchstray.diagnose.watches.census import Census
+from torchstray.diagnose.findings import FindingSet
+from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.diagnose.watches.moves import MoveWatch
 from torchstray.diagnose.watches.registrations import Registrations
 from torchstray.diagnose.watches.training import TrainingWatch
@@ -20,23 +20,23 @@ class Diagnosis:
     """Explains each mismatch of the simulation that it observes."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger()
-        self.census = Census()
-        self.historian = Historian()
-        self.moves = MoveWatch(self.historian)
-        self.blame = Blame(self.census, self.moves, self.ledger)
-        self.observers: list[Observer] = [self.historian, self.blame]
+        self.ledger = FindingSet()
+        self.live_objects = LiveObjects()
+        self.provenance_tracker = ProvenanceTracker()
+        self.moves = MoveWatch(self.provenance_tracker)
+        self.blame = Blame(self.live_objects, self.moves, self.ledger)
+        self.observers: list[Observer] = [self.provenance_tracker, self.blame]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with self.census.installed(), self.moves.installed():
+        with self.live_objects.installed(), self.moves.installed():
             yield
 
     def findings(self) -> list[Finding]:
         """What is known now. Call it before the simulation ends, while tensors still have their devices."""
         with contained("taking a last look at the models"):
             self.moves.review()
-        return list(Ledger([*self.ledger, *self.moves.findings()]))
+        return list(FindingSet([*self.ledger, *self.moves.findings()]))
 
 
 class FullDiagnosis(Diagnosis):
@@ -44,7 +44,7 @@ class FullDiagnosis(Diagnosis):
 
     def __init__(self) -> None:
         super().__init__()
-        self.training = TrainingWatch(self.census, self.historian)
+        self.training = TrainingWatch(self.live_objects, self.provenance_tracker)
         self.observers.append(self.training)
 
     @contextmanager
@@ -52,12 +52,12 @@ class FullDiagnosis(Diagnosis):
         with (
             super().installed(),
             self.training.installed(),
-            Registrations(self.historian, self.training.note_change).installed(),
+            Registrations(self.provenance_tracker, self.training.note_change).installed(),
             UnfilledWatch(self.ledger).installed(),
         ):
             yield
 
     def findings(self) -> list[Finding]:
         with contained("taking a last look at the models"):
-            self.training.review(self.census.models())
-        return list(Ledger([*super().findings(), *self.training.findings()]))
+            self.training.review(self.live_objects.models())
+        return list(FindingSet([*super().findings(), *self.training.findings()]))

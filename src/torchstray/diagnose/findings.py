@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torchstray.compat.storage import unobserved
+from torchstray.analysis.strays import Stray
+from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.remedies import remedy_for
-from torchstray.diagnose.strays import Stray
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
 
@@ -74,7 +74,7 @@ def finding_for(stray: Stray, severity: Severity, fate: str, **evidence: Any) ->
 def _detail(stray: Stray) -> str:
     detail = _DETAILS[stray.rule].format(twin=stray.twin)
     derived = _DERIVED.format(source=stray.derived_from)
-    with unobserved():
+    with disable_torch_function():
         in_graph = any(tensor.requires_grad for tensor in stray.tensors)
     match stray.rule:
         case Rule.UNREGISTERED_PARAMETER if stray.subject.registered:
@@ -96,14 +96,14 @@ def _detail(stray: Stray) -> str:
     return detail
 
 
-def short(location: Location | None) -> str:
+def format_location(location: Location | None) -> str:
     """A location inside a sentence."""
     return f"{Path(location.file).name}:{location.line}" if location else "an unknown line"
 
 
-def the(change: str, site: Location | None) -> str:
+def describe_change(change: str, site: Location | None) -> str:
     """Such as "the move at train.py:27"."""
-    return f"the {change} at {short(site)}" if site else f"the {change}"
+    return f"the {change} at {format_location(site)}" if site else f"the {change}"
 
 
 def as_code(variable: str, path: str) -> str:
@@ -136,7 +136,7 @@ def _unnumbered(path: str) -> str:
     return re.sub(r"\[.*?\]|\{\d+\}|\.?\d+", "", path)
 
 
-class Ledger:
+class FindingSet:
     """One finding a cause: the most severe, and of those the first that shows where it did harm."""
 
     def __init__(self, findings: Iterable[Finding] = ()) -> None:

@@ -2,21 +2,21 @@
 
 from typing import Any
 
+from torchstray.analysis.model_index import ModelIndex
 from torchstray.compat.modules import is_persistent
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import as_code, finding_at, first_line
-from torchstray.diagnose.inventory import Inventory
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 
 
-def on_meta(inventory: Inventory) -> list[Holding]:
-    with unobserved():
+def on_meta(inventory: ModelIndex) -> list[Reference]:
+    with disable_torch_function():
         return [holding for holding in inventory.tensors if holding.value.is_meta]
 
 
-def left_on_meta(inventory: Inventory, moved_at: Location | None, error: Exception | None) -> list[Finding]:
+def left_on_meta(inventory: ModelIndex, moved_at: Location | None, error: Exception | None) -> list[Finding]:
     """Why a move of this model fails, if the cause is registered state on `meta`."""
     empty = [holding for holding in on_meta(inventory) if holding.registered]
     evidence: dict[str, Any] = {"used_at": moved_at, "raises": error and first_line(error)}
@@ -37,12 +37,12 @@ def left_on_meta(inventory: Inventory, moved_at: Location | None, error: Excepti
 
 
 def leftover(
-    inventory: Inventory, holding: Holding, fate: str, severity: Severity = Severity.ERROR, **evidence: Any
+    inventory: ModelIndex, holding: Reference, fate: str, severity: Severity = Severity.ERROR, **evidence: Any
 ) -> Finding:
     owner = holding.owner
     if not holding.registered:
         detail = "It is a plain attribute, so neither `to_empty` nor a checkpoint reaches it."
-    elif holding.slot is Slot.BUFFER and owner is not None and not is_persistent(owner, holding.key):
+    elif holding.slot is ReferenceKind.BUFFER and owner is not None and not is_persistent(owner, holding.key):
         detail = (
             "It is a non-persistent buffer, so no checkpoint holds it, and loading one leaves it as it was."
         )

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from torch import nn
 
-from torchstray.diagnose.classes import source_of
-from torchstray.diagnose.source import tree_of
-from torchstray.diagnose.strays import Stray
+from torchstray.analysis.classes import source_of
+from torchstray.analysis.source import tree_of
+from torchstray.analysis.strays import Stray
 from torchstray.rules import Rule
-from torchstray.state.holding import Slot
+from torchstray.state.holding import ReferenceKind
 
 _REPAIR = "torchstray.repair(model)  # before the move"
 _LONGEST_EXPRESSION = 80
@@ -30,7 +30,9 @@ class _Wording:
         self.name = str(self.attribute.key)
         self.store = stray.origin.store if stray.origin.is_own else None
         self.is_direct = stray.subject is self.attribute
-        self.in_collection = stray.subject.parent is self.attribute and stray.subject.slot is Slot.ITEM
+        self.in_collection = (
+            stray.subject.parent is self.attribute and stray.subject.slot is ReferenceKind.ITEM
+        )
         self.is_dict = isinstance(self.attribute.value, dict)
         self.nn = "nn" if _imports_nn(stray) else "torch.nn"
 
@@ -62,7 +64,7 @@ def _constant(words: _Wording) -> str:
         return f"{held} = torchstray.{wrapper}({held}, persistent=False)  # once it is filled"
     if not words.is_direct:
         return _REPAIR
-    if words.attribute.slot is Slot.CLASS_ATTRIBUTE:
+    if words.attribute.slot is ReferenceKind.CLASS_ATTRIBUTE:
         value = ast.unparse(words.expression) if words.expression else "..."
         return f'self.register_buffer("{words.name}", {value}, persistent=False)  # in __init__, instead'
     if store is None:
@@ -86,7 +88,7 @@ def _cache(words: _Wording) -> str:
     stray = words.stray
     if words.store and isinstance(words.store.statement, ast.FunctionDef) and words.is_direct:
         return f"@property  # not a cached one\ndef {words.name}(self): ..."
-    if any(step.slot is Slot.MEMO for step in stray.subject.lineage()):
+    if any(step.slot is ReferenceKind.MEMO for step in stray.subject.lineage()):
         return f"def {words.name}(self, ...):  # without the cache, or with the device among its arguments"
     return _computed_at_each_use(words) if stray.derived_from else _constant(words)
 
@@ -125,12 +127,12 @@ def _module(words: _Wording) -> str:
         and all(isinstance(item, nn.Module) for item in parent.value)
     ):
         return f"self.{words.name} = {words.nn}.ModuleList(map({words.nn}.ModuleList, self.{words.name}))"
-    if parent and words.stray.subject.slot is Slot.CELL:
+    if parent and words.stray.subject.slot is ReferenceKind.CELL:
         variable = parent.value.__code__.co_freevars[words.stray.subject.key]
         if variable == "self":  # `deepcopy` shares functions, so this one still calls the original model.
             return f"def {words.name}(self, ...):  # a method, which follows a copy of the model"
         return f"self.{variable} = {variable}  # as well"
-    if any(step.slot is Slot.ITEM for step in words.stray.subject.lineage()):
+    if any(step.slot is ReferenceKind.ITEM for step in words.stray.subject.lineage()):
         return _REPAIR  # Registering this one would leave the container's other layers.
     return f"self.{words.name}_module = self.{words.stray.subject.path_from(words.attribute.parent)}"
 

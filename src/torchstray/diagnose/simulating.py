@@ -6,7 +6,7 @@ from torchstray.compat.processes import at_process_end
 from torchstray.devices import machine as machines
 from torchstray.devices.simulation import Simulation, active
 from torchstray.diagnose.diagnosis import Diagnosis
-from torchstray.diagnose.inheritance import inherited
+from torchstray.diagnose.subprocesses import inherited
 
 
 class simulate:  # noqa: N801 - It is used like a function, as `torch.no_grad` is.

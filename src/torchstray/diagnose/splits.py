@@ -4,21 +4,21 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from torchstray.compat.storage import unobserved
-from torchstray.diagnose.classes import source_of
+from torchstray.analysis.classes import source_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.origins import Origin
+from torchstray.analysis.sharing import View, are_alike, equal_values, overlap
+from torchstray.analysis.source import assignments_to, is_read_after_construction, reads_attribute
+from torchstray.analysis.strays import Stray, stray_around
+from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import as_code, finding_at, finding_for
-from torchstray.diagnose.inventory import Inventory
-from torchstray.diagnose.origins import Origin
-from torchstray.diagnose.sharing import View, are_alike, equal_values, overlap
-from torchstray.diagnose.source import assignments_to, is_read_after_construction, reads_attribute
-from torchstray.diagnose.strays import Stray, stray_around
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import REGISTERED_SLOTS, Holding, Slot
+from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
 
 
 @dataclass(frozen=True)
-class Link:
+class SharedPair:
     """Two paths to the same data. The first is registered."""
 
     first: str
@@ -29,7 +29,7 @@ class Link:
     """Where the second lies in the first, if it does."""
 
     @classmethod
-    def between(cls, first: Holding, second: Holding) -> "Link":
+    def between(cls, first: Reference, second: Reference) -> "SharedPair":
         if are_alike(first.value, second.value):
             return cls(first.path, second.path)
         view = View.of(second.value, first.value)
@@ -41,33 +41,33 @@ class Link:
         expected = self.view.taken_from(first) if self.view else None if self.is_view else first
         return expected is not None and equal_values(expected, second) is False
 
-    def ends(self, inventory: Inventory) -> tuple[Holding, Holding] | None:
+    def ends(self, inventory: ModelIndex) -> tuple[Reference, Reference] | None:
         first, second = inventory.by_path.get(self.first), inventory.by_path.get(self.second)
         return (first, second) if first and second else None
 
-    def is_split(self, inventory: Inventory) -> bool:
+    def is_split(self, inventory: ModelIndex) -> bool:
         ends = self.ends(inventory)
         return ends is not None and not overlap(ends[0].value, ends[1].value)
 
 
-def links_in(inventory: Inventory) -> list[Link]:
+def links_in(inventory: ModelIndex) -> list[SharedPair]:
     pairs = list(inventory.ties())
     for holding in inventory.tensors:
         # The weights of a hidden layer are the optimizer watch's business.
         if holding.slot not in REGISTERED_SLOTS and (twin := inventory.twin_of(holding.value)):
             pairs.append((twin, holding))
-    return [Link.between(first, second) for first, second in pairs]
+    return [SharedPair.between(first, second) for first, second in pairs]
 
 
 def split_finding(
-    inventory: Inventory, link: Link, move: str, moved_at: Location | None = None
+    inventory: ModelIndex, link: SharedPair, move: str, moved_at: Location | None = None
 ) -> Finding | None:
     """For a link that `move` separates. `move` is words such as "the move at train.py:27"."""
     ends = link.ends(inventory)
     if ends is None:
         return None
     first, second = ends
-    with unobserved():
+    with disable_torch_function():
         trains = first.value.requires_grad, second.value.requires_grad
     differ = link.values_differ(first.value, second.value)
     outcome = ", and their values now differ" * differ
@@ -99,9 +99,9 @@ def _is_never_used(stray: Stray, moved_at: Location | None) -> bool:
 
 
 def _split_tie(
-    inventory: Inventory,
-    first: Holding,
-    second: Holding,
+    inventory: ModelIndex,
+    first: Reference,
+    second: Reference,
     cause: str,
     harmful: bool,
     moved_at: Location | None,
@@ -109,7 +109,7 @@ def _split_tie(
     origin = _tie_origin(inventory, first, second, moved_at)
     if origin.in_library and not harmful:
         return None
-    if Slot.PARAMETER in (first.slot, second.slot):
+    if ReferenceKind.PARAMETER in (first.slot, second.slot):
         detail = (
             "From then on they train separately. CUDA keeps a tie only between two names for one Parameter "
             "object. XLA and `meta` give each layer a new Parameter, and keep none."
@@ -128,8 +128,10 @@ def _split_tie(
     )
 
 
-def _tied_again(link: Link, first: Holding, second: Holding) -> str:
-    source, follower = (second, first) if second.slot is Slot.PARAMETER is not first.slot else (first, second)
+def _tied_again(link: SharedPair, first: Reference, second: Reference) -> str:
+    source, follower = (
+        (second, first) if second.slot is ReferenceKind.PARAMETER is not first.slot else (first, second)
+    )
     source_code, follower_code = as_code("model", source.path), as_code("model", follower.path)
     if link.is_view:
         return f"{source_code}  # slice or transpose this at each use, and drop `{follower.path}`"
@@ -137,7 +139,9 @@ def _tied_again(link: Link, first: Holding, second: Holding) -> str:
     return f"{follower_code} = {source_code}{data}  # after the move, and before the optimizer is built"
 
 
-def _tie_origin(inventory: Inventory, first: Holding, second: Holding, moved_at: Location | None) -> Origin:
+def _tie_origin(
+    inventory: ModelIndex, first: Reference, second: Reference, moved_at: Location | None
+) -> Origin:
     """The statement that sets one end and mentions the other, in a class or beside the move."""
     for end, other in ((second, first), (first, second)):
         names = [str(step.key) for step in other.lineage() if step.parent is not None]

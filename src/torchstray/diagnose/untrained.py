@@ -6,26 +6,33 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchstray.diagnose.findings import as_code, finding_at, finding_for, first_line, short, the
-from torchstray.diagnose.history import Replacement, Values, history_of
-from torchstray.diagnose.inventory import Inventory
-from torchstray.diagnose.source import own_nodes, statement_at
-from torchstray.diagnose.strays import Stray, buffers_in_a_graph, find_strays
+from torchstray.analysis.history import Replacement, Values, history_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.source import own_nodes, statement_at
+from torchstray.analysis.strays import Stray, buffers_in_a_graph, find_strays
+from torchstray.diagnose.findings import (
+    as_code,
+    describe_change,
+    finding_at,
+    finding_for,
+    first_line,
+    format_location,
+)
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 
 NEVER_TRAINED = "gets gradients, but is not in `parameters()`, so it is never trained"
 _LEAF_ON_DEVICE = "tensor = tensor.detach().to(device).requires_grad_()"
 
 
 @dataclass(frozen=True)
-class Unheld:
+class UnoptimizedPart:
     """The largest part of a model of which no optimizer holds any weight, and those that got gradients."""
 
-    inventory: Inventory
-    part: Holding
-    weights: tuple[Holding, ...]
+    inventory: ModelIndex
+    part: Reference
+    weights: tuple[Reference, ...]
     built_at: Location | None = None
 
     @property
@@ -33,23 +40,27 @@ class Unheld:
         if self.part.parent:
             return f"`{self.part.path}`"
         return (
-            f"the {self.inventory.name} from {short(self.built_at)}" if self.built_at else self.inventory.name
+            f"the {self.inventory.name} from {format_location(self.built_at)}"
+            if self.built_at
+            else self.inventory.name
         )
 
 
-def unheld_parts(inventory: Inventory, fed: Collection[int], held: Collection[int]) -> Iterator[Unheld]:
+def unheld_parts(
+    inventory: ModelIndex, fed: Collection[int], held: Collection[int]
+) -> Iterator[UnoptimizedPart]:
     """`fed` and `held` are the ids of the tensors that got gradients, and of those in optimizers."""
-    parameters = [holding for holding in inventory.registered if holding.slot is Slot.PARAMETER]
+    parameters = [holding for holding in inventory.registered if holding.slot is ReferenceKind.PARAMETER]
     loose = [holding for holding in parameters if id(holding.value) in fed and id(holding.value) not in held]
     partly_held = {step for holding in parameters if id(holding.value) in held for step in holding.lineage()}
-    parts: dict[Holding, list[Holding]] = {}
+    parts: dict[Reference, list[Reference]] = {}
     for holding in loose:
         part = [step for step in holding.lineage() if step not in partly_held][-1]
         parts.setdefault(part, []).append(holding)
-    return (Unheld(inventory, part, tuple(weights)) for part, weights in parts.items())
+    return (UnoptimizedPart(inventory, part, tuple(weights)) for part, weights in parts.items())
 
 
-def untrained(unheld: Unheld, is_initial: bool, optimizer: Location | None) -> Finding:
+def untrained(unheld: UnoptimizedPart, is_initial: bool, optimizer: Location | None) -> Finding:
     """It is normal to leave loaded weights alone, as in fine-tuning or a perceptual loss."""
     target = as_code("model", unheld.part.path)
     weights = f"[{target}]" if isinstance(unheld.part.value, Tensor) else f"{target}.parameters()"
@@ -71,7 +82,7 @@ def untrained(unheld: Unheld, is_initial: bool, optimizer: Location | None) -> F
     )
 
 
-def replaced(unheld: Unheld, replacement: Replacement, optimizer: Location | None) -> Finding:
+def replaced(unheld: UnoptimizedPart, replacement: Replacement, optimizer: Location | None) -> Finding:
     if replacement.by_move:
         why = "On XLA, and to or from meta, a move puts new Parameter objects into the model."
     else:
@@ -84,7 +95,7 @@ def replaced(unheld: Unheld, replacement: Replacement, optimizer: Location | Non
     )
 
 
-def forgotten(unheld: Unheld, optimizer: Location | None) -> Finding:
+def forgotten(unheld: UnoptimizedPart, optimizer: Location | None) -> Finding:
     return _stale(
         unheld,
         optimizer,
@@ -93,7 +104,7 @@ def forgotten(unheld: Unheld, optimizer: Location | None) -> Finding:
     )
 
 
-def _stale(unheld: Unheld, location: Location | None, message: str, detail: str) -> Finding:
+def _stale(unheld: UnoptimizedPart, location: Location | None, message: str, detail: str) -> Finding:
     return finding_at(
         location or unheld.inventory.origins.of(unheld.weights[0]).location,
         rule=Rule.STALE_OPTIMIZER,
@@ -105,9 +116,10 @@ def _stale(unheld: Unheld, location: Location | None, message: str, detail: str)
     )
 
 
-def cause(weight: Holding, replacement: Replacement) -> str:
+def cause(weight: Reference, replacement: Replacement) -> str:
     change = "move" if replacement.by_move else "assignment"
-    return f"{the(change, replacement.site)} replaced `{weight.path}`; the optimizer holds the old one"
+    cause = describe_change(change, replacement.site)
+    return f"{cause} replaced `{weight.path}`; the optimizer holds the old one"
 
 
 def untrained_stray(stray: Stray, held: Collection[int]) -> Finding:
@@ -122,7 +134,7 @@ def untrained_stray(stray: Stray, held: Collection[int]) -> Finding:
     return finding_for(stray, Severity.WARNING if was_loaded else Severity.ERROR, NEVER_TRAINED)
 
 
-def hidden_weights(models: list[Inventory], used_at: Location | None, error: Exception) -> Iterator[Finding]:
+def hidden_weights(models: list[ModelIndex], used_at: Location | None, error: Exception) -> Iterator[Finding]:
     """Why `parameters()` gave an optimizer nothing."""
     fate = "is not in `parameters()`, so the optimizer is given nothing to train"
     for model in models:

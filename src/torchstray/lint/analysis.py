@@ -29,7 +29,7 @@ from torchstray.lint.rules import (
     unregistered_parameter,
     unregistered_tensor,
 )
-from torchstray.lint.rules.survey import Survey
+from torchstray.lint.rules.survey import RuleContext
 
 _RULES = (
     unregistered_tensor,
@@ -93,7 +93,7 @@ def without_automatic_collection() -> Iterator[None]:
 def _analyse(path: str, project: Project) -> Analysis:
     try:
         trace = trace_file(project.load(path))
-        survey = Survey(trace, find_holdings(trace))
+        survey = RuleContext(trace, find_holdings(trace))
         return Analysis(path, tuple(each for rule in _RULES for each in rule.check(survey)))
     except UnusableFileError as error:
         return Analysis(path, problem=str(error))

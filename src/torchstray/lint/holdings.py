@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from torchstray.lint.flow.frame import FORWARD_PASSES, MOVERS
 from torchstray.lint.flow.holding import follows_moves, is_registered, leaves
-from torchstray.lint.flow.trace import Act, Scope, Site, Slot, Store, Trace, Use
+from torchstray.lint.flow.trace import Scope, Site, Slot, Store, Trace, Use, UseKind
 from torchstray.lint.flow.values import Container, Data, Function, Grad, Instance, Layer, Partial, Role, Value
 from torchstray.report.finding import Severity
 
@@ -22,7 +22,7 @@ _SCALAR_NAME = re.compile(
 _APPLY_BY_NAME = ("__dict__", "vars(", "setattr(", "getattr(")
 
 
-class Kind(Enum):
+class StrayKind(Enum):
     """Worst first."""
 
     LAYER = auto()
@@ -42,8 +42,8 @@ class Harm:
 
 
 @dataclass
-class Holding:
-    kind: Kind
+class StaticStray:
+    kind: StrayKind
     slot: Slot
     """Where the value itself is, which may be in a helper object."""
     store: Store
@@ -148,7 +148,7 @@ class Holding:
             store.entry != self.store.entry for store in self.slot.stores
         ):
             return Harm(Severity.NOTE)  # A placeholder.
-        if self.is_carried or self.slot.did(Act.DROPPED):
+        if self.is_carried or self.slot.did(UseKind.DROPPED):
             return Harm(Severity.NOTE)
         harm = harm_of(uses)
         if harm.severity is Severity.ERROR and all(
@@ -162,8 +162,8 @@ def harm_of(uses: list[Use]) -> Harm:
     if use := next((use for use in uses if use.certain), None):
         return Harm(Severity.ERROR, use.site)
     for use in uses:
-        if use.act in (Act.MIXED, Act.PASSED, Act.STORED) or (
-            use.act is Act.RETURNED and use.entry in FORWARD_PASSES
+        if use.act in (UseKind.MIXED, UseKind.PASSED, UseKind.STORED) or (
+            use.act is UseKind.RETURNED and use.entry in FORWARD_PASSES
         ):
             return Harm(Severity.WARNING, use.site)
     return Harm(Severity.NOTE)
@@ -177,8 +177,8 @@ def later_stores(slot: Slot) -> list[Store]:
     return [store for store in (*slot.stores, *changes) if not store.building]
 
 
-def find_holdings(trace: Trace) -> list[Holding]:
-    found: list[Holding] = []
+def find_holdings(trace: Trace) -> list[StaticStray]:
+    found: list[StaticStray] = []
     for instance in trace.instances.values():
         if "__setattr__" in instance.cls.members or instance.repaired or _is_record(instance, trace):
             continue
@@ -204,11 +204,11 @@ def _is_record(instance: Instance, trace: Trace) -> bool:
 
 def _holdings_in(
     slot: Slot, name: str, module: Instance | None, root: Store | None, depth: int
-) -> Iterator[Holding]:
+) -> Iterator[StaticStray]:
     stores = [store for store in slot.lasting() if not store.role]
     if not any(store.role for store in slot.stores):
         stores += [store for store in slot.stores if not store.building]
-    kinds: dict[Kind, list[tuple[Store, Value]]] = {}
+    kinds: dict[StrayKind, list[tuple[Store, Value]]] = {}
     for store in stores:
         for leaf in leaves(store.value):
             if type(leaf) is Instance and depth and not leaf.cls.is_module:
@@ -219,30 +219,30 @@ def _holdings_in(
     if kinds:
         kind = min(kinds, key=lambda each: each.value)
         store = kinds[kind][0][0]
-        if kind is not Kind.CACHE:
+        if kind is not StrayKind.CACHE:
             # Blame the statement that made it, not a later one that only moves or reshapes it.
             store = next(each for each in slot.stores if each is store or _is_same_kind(each, store))
         tensors = [leaf for _, leaf in kinds[kind] if type(leaf) is Data]
         layers = [leaf for _, leaf in kinds[kind] if type(leaf) is Layer]
-        yield Holding(kind, slot, root or store, name, module, tensors, layers)
+        yield StaticStray(kind, slot, root or store, name, module, tensors, layers)
 
 
 def _is_same_kind(earlier: Store, store: Store) -> bool:
     return not earlier.role and type(store.value) is Data and getattr(earlier.value, "tensor", False)
 
 
-def _kind_of(leaf: Value, store: Store, slot: Slot) -> Kind | None:
+def _kind_of(leaf: Value, store: Store, slot: Slot) -> StrayKind | None:
     if type(leaf) is Layer:
-        return None if is_registered(leaf) else Kind.LAYER
+        return None if is_registered(leaf) else StrayKind.LAYER
     if type(leaf) is not Data or follows_moves(leaf):
         return None
     if not store.building or any(leaf in leaves(each.value) for each in later_stores(slot)):
-        return Kind.CACHE if leaf.tensor or leaf.live else None
+        return StrayKind.CACHE if leaf.tensor or leaf.live else None
     if not leaf.tensor:
         used_as_tensor = any(use.value and use.value.tensor for use in slot.uses)
-        return Kind.CONSTANT if leaf.argument and used_as_tensor and type(store.value) is Data else None
+        return StrayKind.CONSTANT if leaf.argument and used_as_tensor and type(store.value) is Data else None
     if leaf.distribution:
-        return Kind.DISTRIBUTION
+        return StrayKind.DISTRIBUTION
     registration = leaf.storage.store if leaf.storage else None
     if leaf.argument and registration and registration.excludes(store):
         return None  # The constructor registers it if it is a tensor.
@@ -252,13 +252,17 @@ def _kind_of(leaf: Value, store: Store, slot: Slot) -> Kind | None:
         and leaf.grad is not Grad.DERIVED
         and not (registration and registration.excludes(store))
     ):
-        return Kind.ALIAS
+        return StrayKind.ALIAS
     if leaf.role is Role.PARAMETER:
-        return Kind.TRAINABLE if leaf.grad else Kind.CONSTANT
-    kinds = {Grad.DEMOTED: Kind.DEMOTED, Grad.ASKED: Kind.TRAINABLE, Grad.DERIVED: Kind.DERIVED}
+        return StrayKind.TRAINABLE if leaf.grad else StrayKind.CONSTANT
+    kinds = {
+        Grad.DEMOTED: StrayKind.DEMOTED,
+        Grad.ASKED: StrayKind.TRAINABLE,
+        Grad.DERIVED: StrayKind.DERIVED,
+    }
     if leaf.grad:
         return kinds[leaf.grad]
-    return None if _is_placeholder(leaf, store, slot) else Kind.CONSTANT
+    return None if _is_placeholder(leaf, store, slot) else StrayKind.CONSTANT
 
 
 def _is_placeholder(data: Data, store: Store, slot: Slot) -> bool:

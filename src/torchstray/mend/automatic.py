@@ -10,14 +10,14 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.stack import frames, receivers
+from torchstray.analysis.strays import Stray, find_strays
 from torchstray.compat.patching import Patch, patched
 from torchstray.compat.registration import is_replica
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import cause_of, finding_for
-from torchstray.diagnose.inventory import Inventory
-from torchstray.diagnose.stack import frames, receivers
-from torchstray.diagnose.strays import Stray, find_strays
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.members import is_module
 from torchstray.mend.overrides import MOVES
 from torchstray.mend.record import is_repaired, record_of
@@ -102,8 +102,8 @@ class _Mender:
     def _repair(self, model: nn.Module) -> None:
         if is_replica(model):
             return
-        with unobserved():
-            strays = find_strays(Inventory(model))
+        with disable_torch_function():
+            strays = find_strays(ModelIndex(model))
             notes = [(stray, _note_for(stray)) for stray in strays if _can_be_mended(stray)]
         with ExitStack() as undo:
             mend(model, (), undo)
@@ -116,7 +116,7 @@ class _Mender:
                 self.notes.append(note)
         constructors = [frame for frame in frames() if frame.f_code.co_name == "__init__"]
         unfinished = set(map(id, receivers(constructors, nn.Module)))
-        for module in Household(model).modules:
+        for module in ModuleTree(model).modules:
             if id(module) not in unfinished:
                 self._finished[module] = None
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstray.compat.conversion import Convert, base_of, is_wrapper
-from torchstray.compat.storage import storage_of, unobserved
+from torchstray.compat.storage import disable_torch_function, storage_of
 from torchstray.state.references import Node
 
 # Slices of one storage that do not overlap share nothing that a program can see. Above this size they move
@@ -25,7 +25,7 @@ class Geometry:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Geometry":
-        with unobserved():
+        with disable_torch_function():
             return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     @property
@@ -55,7 +55,7 @@ class View:
 
 
 @dataclass(eq=False)
-class Bundle:
+class StorageGroup:
     """Tensors that move in one step."""
 
     members: list[Node]
@@ -68,7 +68,7 @@ class Bundle:
 
 def memory_key(tensor: Tensor) -> tuple[int, torch.dtype] | None:
     """Equal for plain tensors that lie in one storage, and None for all others."""
-    with unobserved():
+    with disable_torch_function():
         if nn.parameter.is_lazy(tensor) or is_wrapper(tensor) or tensor.layout is not torch.strided:
             return None
         if (
@@ -83,19 +83,19 @@ def memory_key(tensor: Tensor) -> tuple[int, torch.dtype] | None:
         return None if storage is None else (id(storage), tensor.dtype)
 
 
-def bundled(nodes: Iterable[Node], keeps_graph: bool) -> Iterator[Bundle]:
+def bundled(nodes: Iterable[Node], keeps_graph: bool) -> Iterator[StorageGroup]:
     """`keeps_graph`: gradients must flow from the results back to leaves, which therefore move singly."""
     groups: dict[object, list[Node]] = {}
     for node in nodes:
         groups.setdefault(memory_key(node.value) or node, []).append(node)
     for group in groups.values():
         if len(group) == 1:
-            yield Bundle(group)
+            yield StorageGroup(group)
         else:
             yield from _split(group, keeps_graph)
 
 
-def _split(group: list[Node], keeps_graph: bool) -> list[Bundle]:
+def _split(group: list[Node], keeps_graph: bool) -> list[StorageGroup]:
     by_id = {id(node.value): node for node in group}
     joint, single, views = [], [], []
     for node in group:
@@ -107,7 +107,7 @@ def _split(group: list[Node], keeps_graph: bool) -> list[Bundle]:
             views.append(View(node, Geometry.of(tensor), base, Geometry.of(base.value)))
         else:
             single.append([node])
-    bundles = [Bundle(members) for members in (*_overlapping(joint), *single)]
+    bundles = [StorageGroup(members) for members in (*_overlapping(joint), *single)]
     homes = {node: bundle for bundle in bundles for node in bundle.members}
     for view in views:
         homes[view.base].views.append(view)

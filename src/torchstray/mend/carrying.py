@@ -9,29 +9,29 @@ import torch
 from torch import Tensor, nn
 
 from torchstray.compat.conversion import Convert, apply_to, method_behind, parameters_left_in_place
-from torchstray.devices.tags import device_of
 from torchstray.mend.failures import listed, warn
 from torchstray.mend.record import record_of
-from torchstray.mend.relocation import Relocation
-from torchstray.mend.routine import Routine
-from torchstray.mend.survey import Survey, is_global, memoisers_above
-from torchstray.mend.treatment import Treatment
+from torchstray.mend.relocation import MoveTransaction
+from torchstray.mend.routine import PlainTensors
+from torchstray.mend.survey import MovePlan, is_global, memoisers_above
+from torchstray.mend.treatment import MovePolicy
 from torchstray.state.contents import unlisted_layers
-from torchstray.state.holding import Holding
+from torchstray.state.holding import Reference
 from torchstray.state.ignoring import ignored_names
 from torchstray.state.references import Node
+from torchstray.state.tags import device_of
 
 _DEVICE_ATTRIBUTES = ("device", "_device", "dev")
 
 
 def carry(
     module: nn.Module, convert: Convert, own_move: Callable[[Convert], object], recurse: bool = True
-) -> Survey:
+) -> MovePlan:
     """Run `own_move`, which converts what is registered, and then convert everything else.
 
     The class's code goes first, so an `_apply` that holds a tensor back, or carries one itself, is honoured.
     """
-    survey = Survey(Routine(module) if recurse else None)
+    survey = MovePlan(PlainTensors(module) if recurse else None)
     held = survey.add(module) if recurse else survey.add(module, _is_no_module)
     modules = [node.value for node in held if node in survey.modules] if recurse else [module]
     modules += survey.routine.stock_layers.values()
@@ -67,14 +67,14 @@ def carry(
 
 
 @contextmanager
-def relocating(convert: Convert, survey: Survey, copies: bool = False) -> Iterator[Relocation]:
+def relocating(convert: Convert, survey: MovePlan, copies: bool = False) -> Iterator[MoveTransaction]:
     """A move that is undone if it fails, and that reports what it could not write."""
-    relocation = Relocation(convert, survey, copies)
+    relocation = MoveTransaction(convert, survey, copies)
     try:
         with parameters_left_in_place():
             yield relocation
     except BaseException as error:
-        relocation.retreat(error)
+        relocation.rollback(error)
         raise
     if refused := relocation.writer.refused:
         warn(
@@ -83,7 +83,7 @@ def relocating(convert: Convert, survey: Survey, copies: bool = False) -> Iterat
         )
 
 
-def _is_no_module(holding: Holding) -> bool:
+def _is_no_module(holding: Reference) -> bool:
     return not issubclass(type(holding.value), nn.Module)
 
 
@@ -92,8 +92,8 @@ def _living(references: Iterable[Callable[[], Any] | None]) -> list[Any]:
     return list({id(value): value for value in found if value is not None}.values())
 
 
-def _is_stray(survey: Survey, node: Node) -> bool:
-    return survey.tensors[node] is not Treatment.REGISTERED
+def _is_stray(survey: MovePlan, node: Node) -> bool:
+    return survey.tensors[node] is not MovePolicy.REGISTERED
 
 
 def _without_memos(strays: list[Node]) -> list[Node]:

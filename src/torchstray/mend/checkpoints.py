@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchstray.compat.registration import ASSIGNS, LOAD, buffer_table, parameter_table
 from torchstray.mend.failures import listed, warn
 from torchstray.mend.members import adopted_members, is_module
-from torchstray.mend.survey import Survey
+from torchstray.mend.survey import MovePlan
 from torchstray.state.contents import unlisted_layers
 from torchstray.state.writing import Writer
 
@@ -67,7 +67,7 @@ def _rebind(module: nn.Module, replaced: list[tuple[Tensor, Tensor]]) -> None:
     """`assign=True` replaces a registered tensor, and the list that also holds it must follow."""
     if not replaced:
         return
-    survey, writer = Survey(), Writer()
+    survey, writer = MovePlan(), Writer()
     survey.add(module)
     survey.close()
     for node, new in [(survey.references.find(old), new) for old, new in replaced]:

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from torchstray.mend.survey import Survey
+from torchstray.mend.survey import MovePlan
 from torchstray.state.copies import function_with
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.references import Node
 from torchstray.state.walk import is_state
 
 
-def is_in_closure(holding: Holding) -> bool:
-    return is_state(holding.value) and any(step.slot is Slot.CELL for step in holding.lineage())
+def is_in_closure(holding: Reference) -> bool:
+    return is_state(holding.value) and any(step.slot is ReferenceKind.CELL for step in holding.lineage())
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def closures_copied(module: nn.Module, memo: dict[int, Any]) -> Iterator[None]:
 
 
 def _holders_of_state(module: nn.Module) -> set[Node]:
-    survey = Survey()
+    survey = MovePlan()
     survey.add(module)
     pending = [*survey.tensors, *survey.modules]
     found = set(pending)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from torchstray.diagnose.inventory import memory_of
-from torchstray.diagnose.strays import subject_of
+from torchstray.analysis.model_index import memory_of
+from torchstray.analysis.strays import subject_of
 from torchstray.mend import own_code
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.record import amend, record_of
 from torchstray.mend.treatment import is_tensor
-from torchstray.state.holding import REGISTERED_SLOTS, Holding
+from torchstray.state.holding import REGISTERED_SLOTS, Reference
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Constant:
     path: str
 
 
-def constants_in(household: Household) -> Iterator[tuple[Constant, nn.Module, Tensor]]:
+def constants_in(household: ModuleTree) -> Iterator[tuple[Constant, nn.Module, Tensor]]:
     """A second name for a registered tensor is no constant: it goes wherever that one goes."""
     tensors = [
         (module, held) for module, holdings in household.members for held in holdings if is_tensor(held.value)
@@ -33,14 +33,14 @@ def constants_in(household: Household) -> Iterator[tuple[Constant, nn.Module, Te
             yield Constant(type(module), subject_of(holding).path), module, holding.value
 
 
-def decide(household: Household, decision: str, chosen: Collection[Constant]) -> None:
+def decide(household: ModuleTree, decision: str, chosen: Collection[Constant]) -> None:
     """Add the chosen constants to `left` or `uncast`, in the record of each module that has them."""
     for constant, module, _ in constants_in(household) if chosen else ():
         if constant in chosen:
             amend(module, **{decision: getattr(record_of(module), decision) | {constant.path}})
 
 
-def evidently_for_the_cpu(household: Household) -> set[Constant]:
+def evidently_for_the_cpu(household: ModuleTree) -> set[Constant]:
     """What can be told without running the model."""
     return {
         Constant(type(module), holding.path)
@@ -50,7 +50,7 @@ def evidently_for_the_cpu(household: Household) -> set[Constant]:
     }
 
 
-def _is_for_the_cpu(owner: type, holding: Holding) -> bool:
+def _is_for_the_cpu(owner: type, holding: Reference) -> bool:
     if holding.slot in REGISTERED_SLOTS or not is_tensor(holding.value):
         return False
     return own_code.reads_as_array(owner, holding.key) or (

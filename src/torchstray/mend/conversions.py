@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.conversion import Convert, method_behind
-from torchstray.devices.tags import device_of
-from torchstray.mend.treatment import Treatment
+from torchstray.mend.treatment import MovePolicy
+from torchstray.state.tags import device_of
 
 _RESULTS = "_torchstray_results"
 
 
-def adapted(convert: Convert, treatment: Treatment) -> Convert:
+def adapted(convert: Convert, treatment: MovePolicy) -> Convert:
     """`convert`, held back as far as the treatment asks."""
-    if treatment is Treatment.REGISTERED:
+    if treatment is MovePolicy.REGISTERED:
         return convert
     discards_values = method_behind(convert) == "to_empty"
 
     def convert_constant(tensor: Tensor) -> Tensor:
         keeps_values = discards_values and device_of(tensor).type != "meta"
         if tensor.is_quantized or (
-            treatment is Treatment.CONSTANT and tensor.is_floating_point() and not keeps_values
+            treatment is MovePolicy.CONSTANT and tensor.is_floating_point() and not keeps_values
         ):
             return convert(tensor)
         # The conversion is opaque, so an empty tensor shows where it leads.

@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchstray.compat.storage import storage_of, unobserved
-from torchstray.diagnose.strays import subject_of
+from torchstray.analysis.strays import subject_of
+from torchstray.compat.storage import disable_torch_function, storage_of
 from torchstray.mend import own_code
 from torchstray.mend.failures import naming
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.members import free_name
 from torchstray.mend.promotion import own_tensors
-from torchstray.mend.survey import Survey
-from torchstray.state.holding import Holding
+from torchstray.mend.survey import MovePlan
+from torchstray.state.holding import Reference
 from torchstray.state.writing import Writer
 
 
@@ -30,7 +30,7 @@ class Computed:
     """The paths of those that cannot be mended."""
 
     @classmethod
-    def of(cls, household: Household, trained: Collection[int]) -> "Computed":
+    def of(cls, household: ModuleTree, trained: Collection[int]) -> "Computed":
         """`trained` has the ids of what an optimizer holds."""
         held = {id(holding.value) for _, holdings in household.members for holding in holdings} | set(trained)
         results = [owned for owned in own_tensors(household) if _graph_node(owned[1].value) is not None]
@@ -43,7 +43,7 @@ class Computed:
         return computed
 
     def _sort(
-        self, module: nn.Module, holding: Holding, path: str, leaves: list[Tensor], is_orphan: bool
+        self, module: nn.Module, holding: Reference, path: str, leaves: list[Tensor], is_orphan: bool
     ) -> None:
         tensor = holding.value
         is_view = any(storage_of(leaf) is storage_of(tensor) for leaf in leaves)
@@ -63,7 +63,7 @@ class Computed:
         for leaf, (module, path) in self.broadcast.items():
             vars(module)[free_name(module, path)] = leaf
         if self.demoted:
-            survey, writer = Survey(), Writer()
+            survey, writer = MovePlan(), Writer()
             survey.add(root)
             survey.close()
             for tensor, path in self.demoted.items():
@@ -74,7 +74,7 @@ class Computed:
 
 
 def _graph_node(tensor: Tensor) -> Any:
-    with unobserved():
+    with disable_torch_function():
         return tensor.grad_fn
 
 

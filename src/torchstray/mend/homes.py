@@ -12,16 +12,16 @@ from torchstray.mend.record import amend, record_of
 from torchstray.mend.treatment import is_memoised, is_on_class, is_tensor
 from torchstray.state.boundaries import contains
 from torchstray.state.contents import unlisted_layers
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.ignoring import ignored_names
 
 
-class Household:
+class ModuleTree:
     """The modules of one model, registered ones first, each with what it holds by itself."""
 
     def __init__(self, root: nn.Module) -> None:
         self.root = root
-        self.members: list[tuple[nn.Module, list[Holding]]] = []
+        self.members: list[tuple[nn.Module, list[Reference]]] = []
         self.paths: dict[int, str] = {}
         """From the root to each module, by id."""
         self._parents: dict[int, nn.Module | None] = {}
@@ -37,14 +37,14 @@ class Household:
             entries = [
                 (holding.slot, (holding.value, module, self.path(module, holding))) for holding in layers
             ]
-            pending.extendleft(entry for slot, entry in reversed(entries) if slot is Slot.CHILD)
-            pending.extend(entry for slot, entry in entries if slot is not Slot.CHILD)
+            pending.extendleft(entry for slot, entry in reversed(entries) if slot is ReferenceKind.CHILD)
+            pending.extend(entry for slot, entry in entries if slot is not ReferenceKind.CHILD)
 
     @property
     def modules(self) -> list[nn.Module]:
         return [module for module, _ in self.members]
 
-    def path(self, module: nn.Module, holding: Holding) -> str:
+    def path(self, module: nn.Module, holding: Reference) -> str:
         return f"{self.paths[id(module)]}.{holding.path}".removeprefix(".")
 
     def is_above(self, value: object, module: nn.Module) -> bool:
@@ -53,15 +53,15 @@ class Household:
             parent = self._parents[id(parent)]
         return parent is not None
 
-    def _leads_to_layer(self, module: nn.Module, holding: Holding) -> bool:
-        if holding.slot is Slot.CHILD:
+    def _leads_to_layer(self, module: nn.Module, holding: Reference) -> bool:
+        if holding.slot is ReferenceKind.CHILD:
             return True
         if not is_module(holding.value) or is_on_class(holding) or is_memoised(holding):
             return False
         return holding.path not in record_of(module).left and not contains(holding.value, self.root)
 
 
-def settle(household: Household) -> None:
+def settle(household: ModuleTree) -> None:
     """Give each hidden layer and trainable tensor one module that registers it."""
     homes = _registered_homes(household)
     for module, holdings in household.members:
@@ -91,7 +91,7 @@ def settle(household: Household) -> None:
     _link_sharers(household)
 
 
-def _registered_homes(household: Household) -> dict[int, nn.Module]:
+def _registered_homes(household: ModuleTree) -> dict[int, nn.Module]:
     homes: dict[int, nn.Module] = {}
     for module in household.modules:
         registered = {**own_parameters(module), **own_children(module), **unlisted_layers(module)}
@@ -101,7 +101,7 @@ def _registered_homes(household: Household) -> dict[int, nn.Module]:
     return homes
 
 
-def _link_sharers(household: Household) -> None:
+def _link_sharers(household: ModuleTree) -> None:
     """A child that moves by itself must also reach the references that other modules have to its memory."""
     users: dict[object, list[tuple[nn.Module, object]]] = {}
     for module, holdings in household.members:

@@ -12,13 +12,13 @@ from torch import nn
 
 from torchstray.compat.modules import is_refreshed_by_torch, own_children
 from torchstray.compat.registration import buffer_table, child_table, parameter_table
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 from torchstray.mend.own_code import enumerates_children
 from torchstray.mend.record import Record, amend, record_of
 from torchstray.mend.treatment import is_memoised, is_on_class, is_tensor
 from torchstray.state.boundaries import contains
 from torchstray.state.contents import UNLISTED, unlisted_layers
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.ignoring import ignored_names
 from torchstray.state.walk import Walk
 
@@ -28,15 +28,15 @@ def is_module(value: object) -> bool:
 
 
 def is_trainable_leaf(value: Any) -> bool:
-    with unobserved():
+    with disable_torch_function():
         return is_tensor(value) and value.requires_grad and value.is_leaf
 
 
-def own_holdings(module: nn.Module, attributes: Collection[str] | None = None) -> Iterator[Holding]:
+def own_holdings(module: nn.Module, attributes: Collection[str] | None = None) -> Iterator[Reference]:
     """What the module holds by itself, down to other modules, apart from what is ignored or adopted."""
     adopted = record_of(module).adopted
 
-    def is_wanted(holding: Holding) -> bool:
+    def is_wanted(holding: Reference) -> bool:
         name = holding.attribute.key
         if holding.ignored or name in adopted or is_refreshed_by_torch(module, name):
             return False
@@ -47,17 +47,17 @@ def own_holdings(module: nn.Module, attributes: Collection[str] | None = None) -
             yield holding
 
 
-def is_member(holding: Holding, record: Record) -> bool:
+def is_member(holding: Reference, record: Record) -> bool:
     """Whether it is a layer or a trainable tensor that this reference does not register."""
     value = holding.value
     if is_tensor(value):
-        is_meant = isinstance(value, nn.Parameter) and holding.slot is not Slot.BUFFER
+        is_meant = isinstance(value, nn.Parameter) and holding.slot is not ReferenceKind.BUFFER
         if not is_meant and not (holding.attribute.key in record.trainable and is_trainable_leaf(value)):
             return False
     elif not is_module(value):
         return False
     return (
-        holding.slot not in (Slot.PARAMETER, Slot.CHILD)
+        holding.slot not in (ReferenceKind.PARAMETER, ReferenceKind.CHILD)
         and not is_on_class(holding)
         and not is_memoised(holding)
     )
@@ -73,7 +73,7 @@ def adopted_members(module: nn.Module) -> dict[str, Any]:
 def refresh(module: nn.Module) -> list[nn.Module]:
     """Register what has come into the watched attributes, and release what has gone. Gives the new layers."""
     record = record_of(module)
-    seen = _glance(module, record)
+    seen = _fingerprint(module, record)
     if seen is not None and seen == record.last_seen and not has_adopted_its_parent(module):
         return []
     before = {name: held for name, held in adopted_members(module).items() if name in record.adopted}
@@ -106,7 +106,7 @@ def is_vacant(value: object) -> bool:
     return type(value) in (list, dict) and not value
 
 
-def _glance(module: nn.Module, record: Record) -> object:
+def _fingerprint(module: nn.Module, record: Record) -> object:
     """A cheap summary of the watched attributes, or None if one of them has more than one level."""
     summary: list[object] = [ignored_names(module), len(own_children(module))]
     for name in sorted(record.watched):
@@ -131,7 +131,7 @@ def has_adopted_its_parent(module: nn.Module) -> bool:
 
 
 def _to_adopt(
-    module: nn.Module, record: Record, holdings: list[Holding], before: dict[str, Any]
+    module: nn.Module, record: Record, holdings: list[Reference], before: dict[str, Any]
 ) -> dict[str, Any]:
     taken = _registered_below(module, record)
     earlier = set(map(id, before.values()))
@@ -165,13 +165,15 @@ def _registered_below(module: nn.Module, record: Record) -> set[int]:
 
 def _is_frozen(layer: nn.Module) -> bool:
     """A teacher is hidden on purpose: it should move, and stay out of checkpoints and of `train()`."""
-    parameters = [holding.value for holding in Walk(layer, _is_child) if holding.slot is Slot.PARAMETER]
-    with unobserved():
+    parameters = [
+        holding.value for holding in Walk(layer, _is_child) if holding.slot is ReferenceKind.PARAMETER
+    ]
+    with disable_torch_function():
         return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
 
-def _is_child(holding: Holding) -> bool:
-    return holding.slot is Slot.CHILD
+def _is_child(holding: Reference) -> bool:
+    return holding.slot is ReferenceKind.CHILD
 
 
 def _table_for(module: nn.Module, member: object) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Override(Bookkeeping):
         self.name = name
         self.function = function
         # torch calls a private method through `self`, so only a public one can outlive its module.
-        self._estate = None if name.startswith("_") else _Estate(module)
+        self._estate = None if name.startswith("_") else _OrphanedState(module)
         self.module = weakref.ref(module, self._estate.settle if self._estate else None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ class _Attributes(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
-class _Estate:
+class _OrphanedState:
     """In `Model().train()`, Python frees the module between looking the override up and calling it.
 
     A dying object's weak references are told before its `__dict__` is cleared. The estate then takes the

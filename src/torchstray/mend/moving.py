@@ -8,12 +8,12 @@ from torch import Tensor, nn, optim
 
 from torchstray.compat.conversion import APPLY, Convert, conversion_of
 from torchstray.mend.carrying import relocating
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.members import is_module
 from torchstray.mend.opaque import warn_of_opaque
 from torchstray.mend.overrides import bypassing_moves, install
-from torchstray.mend.survey import Survey
-from torchstray.state.holding import Holding
+from torchstray.mend.survey import MovePlan
+from torchstray.state.holding import Reference
 from torchstray.state.references import Node
 
 Thing = TypeVar("Thing")
@@ -61,7 +61,7 @@ def carrying_strays(model: nn.Module) -> Iterator[None]:
 
 def _modules_that_move_alone(model: nn.Module) -> list[nn.Module]:
     """An override of `to` may move each layer by itself."""
-    return [model] if type(model).to is nn.Module.to else Household(model).modules
+    return [model] if type(model).to is nn.Module.to else ModuleTree(model).modules
 
 
 def moved_copy(thing: Thing, convert: Convert) -> Thing:
@@ -70,17 +70,17 @@ def moved_copy(thing: Thing, convert: Convert) -> Thing:
     return moved
 
 
-def _survey_of_copy(thing: object) -> Survey:
-    survey = Survey()
+def _survey_of_copy(thing: object) -> MovePlan:
+    survey = MovePlan()
     survey.close(copied=survey.add(thing, _is_no_module))
     return survey
 
 
-def _is_no_module(holding: Holding) -> bool:
+def _is_no_module(holding: Reference) -> bool:
     return not is_module(holding.value)
 
 
-def _moved_copy(survey: Survey, convert: Convert) -> Any:
+def _moved_copy(survey: MovePlan, convert: Convert) -> Any:
     root: Node = next(iter(survey.references))
     for node in survey.tensors:
         node.borrowed = True
@@ -96,7 +96,7 @@ def _optimizers_in(thing: object) -> list[optim.Optimizer]:
 
 
 def _move_state(optimizer: optim.Optimizer, convert: Convert) -> None:
-    survey = Survey()
+    survey = MovePlan()
     survey.add_state_of(optimizer)
     survey.close()
     with relocating(convert, survey) as relocation:

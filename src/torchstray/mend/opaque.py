@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, MappingView
 from typing import Any
 
 from torchstray.mend.failures import listed, warn
-from torchstray.mend.treatment import Treatment, Treatments, is_tensor
+from torchstray.mend.treatment import MovePolicy, Treatments, is_tensor
 from torchstray.state.walk import Walk, is_state
 
 _SEE_THROUGH = (Iterator, MappingView, list, tuple, dict, set, frozenset, types.CellType)
@@ -28,7 +28,7 @@ def opaque_paths(root: object) -> list[str]:
         holding.path or type(root).__name__
         for holding in Walk(root, treatments.enters)
         if _is_opaque(holding.value)
-        and treatments.of(holding) is not Treatment.LEFT
+        and treatments.of(holding) is not MovePolicy.LEFT
         and _hides_state(holding.value)
     ]
 

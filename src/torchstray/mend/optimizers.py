@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from torch import Tensor, optim
 
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.members import adopted_members, is_module
 from torchstray.mend.record import amend, record_of
 
@@ -15,7 +15,7 @@ def held_by(optimizer: optim.Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
-def enrol(household: Household, optimizers: tuple[optim.Optimizer, ...], undo: ExitStack) -> None:
+def add_to_optimizer(household: ModuleTree, optimizers: tuple[optim.Optimizer, ...], undo: ExitStack) -> None:
     """New parameters join the first group of the first optimizer. One more would break its scheduler."""
     if not optimizers:
         return
@@ -35,7 +35,7 @@ def enrol(household: Household, optimizers: tuple[optim.Optimizer, ...], undo: E
         amend(module, optimizers=tuple(dict.fromkeys([*known, *map(weakref.ref, optimizers)])))
 
 
-def _adopted_parameters(household: Household) -> Iterator[tuple[str, Tensor]]:
+def _adopted_parameters(household: ModuleTree) -> Iterator[tuple[str, Tensor]]:
     adopted: set[int] = set()
     for module in household.modules:
         for member in adopted_members(module).values():

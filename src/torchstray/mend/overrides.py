@@ -14,13 +14,13 @@ from torchstray.compat.registration import LOAD, REPLICATE
 from torchstray.mend import checkpoints, own_code, stored
 from torchstray.mend.carrying import carry
 from torchstray.mend.closures import closures_copied, is_in_closure
-from torchstray.mend.homes import Household, settle
+from torchstray.mend.homes import ModuleTree, settle
 from torchstray.mend.members import has_adopted_its_parent, refresh
 from torchstray.mend.methods import Override, overrides_in, set_aside
 from torchstray.mend.record import is_repaired, record_of
-from torchstray.mend.relocation import Relocation
+from torchstray.mend.relocation import MoveTransaction
 from torchstray.mend.replicas import replicate
-from torchstray.mend.survey import Survey
+from torchstray.mend.survey import MovePlan
 from torchstray.state.contents import unlisted_layers
 
 MOVES = ("to", "cuda", "cpu")
@@ -30,7 +30,7 @@ _ALWAYS = (APPLY, REPLICATE, "__reduce_ex__")
 _WITH_MEMBERS = ("named_modules", "train", "state_dict", LOAD)
 
 
-def equip(household: Household) -> None:
+def install_overrides(household: ModuleTree) -> None:
     """Settle the model, and give each of its modules the overrides that it needs."""
     settle(household)
     for module, holdings in household.members:
@@ -60,7 +60,7 @@ def override_of(module: nn.Module, name: str) -> Override:
 
 
 def _apply(module: nn.Module, fn: Convert, *args: Any, **kwargs: Any) -> Any:
-    if type(fn) is Relocation:  # A module above is moving everything.
+    if type(fn) is MoveTransaction:  # A module above is moving everything.
         if has_adopted_its_parent(module):
             refresh(module)
         return getattr(type(module), APPLY)(module, fn, *args, **kwargs)
@@ -71,11 +71,11 @@ def _apply(module: nn.Module, fn: Convert, *args: Any, **kwargs: Any) -> Any:
     _refresh(module)
     survey = carry(module, fn, own_move, recurse=kwargs.get("recurse", args[0] if args else True))
     if is_repaired(module) and _has_newcomers(survey):
-        equip(Household(module))
+        install_overrides(ModuleTree(module))
     return module
 
 
-def _has_newcomers(survey: Survey) -> bool:
+def _has_newcomers(survey: MovePlan) -> bool:
     parameters = (node for node in survey.tensors if isinstance(node.value, nn.Parameter))
     return not all(map(is_repaired, survey.all_modules())) or not all(
         node.is_registered for node in parameters
@@ -96,7 +96,7 @@ def _bypassing_move(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> 
 def _refresh(module: nn.Module) -> None:
     # While tracing, the tables hold stand-ins for the parameters.
     if not torch.compiler.is_compiling() and record_of(module).watched and refresh(module):
-        equip(Household(module))
+        install_overrides(ModuleTree(module))
 
 
 def _named_modules(

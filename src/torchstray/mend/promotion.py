@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torchstray.compat.registration import drop_buffer, parameter_table
 from torchstray.mend import own_code
 from torchstray.mend.failures import naming
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.members import is_module, is_trainable_leaf
 from torchstray.mend.record import amend, record_of
 from torchstray.mend.treatment import is_memoised, is_on_class, is_tensor
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.memos import MEMOISER
 
-Owned = tuple[nn.Module, Holding]
+Owned = tuple[nn.Module, Reference]
 
 
-def take_over_class_members(household: Household) -> bool:
+def take_over_class_members(household: ModuleTree) -> bool:
     """Give the model its own copy of each layer or trainable tensor that it had from a class."""
     copies: dict[int, Any] = {id(module): module for module in household.modules}
     changed = False
@@ -27,7 +27,7 @@ def take_over_class_members(household: Household) -> bool:
         wanted = {
             holding.attribute: None
             for holding in holdings
-            if holding.attribute.slot is Slot.CLASS_ATTRIBUTE
+            if holding.attribute.slot is ReferenceKind.CLASS_ATTRIBUTE
             and type(holding.attribute.value) is not MEMOISER
             and (is_module(holding.value) or is_trainable_leaf(holding.value))
         }
@@ -40,7 +40,7 @@ def take_over_class_members(household: Household) -> bool:
     return changed
 
 
-def promote(household: Household, undo: ExitStack) -> None:
+def promote(household: ModuleTree, undo: ExitStack) -> None:
     """Make each leaf that needs gradients a Parameter. It stays the object that an optimizer may have."""
     leaves = [owned for owned in own_tensors(household) if is_trainable_leaf(owned[1].value)]
     registered = {id(held) for module in household.modules for held in parameter_table(module).values()}
@@ -63,14 +63,14 @@ def promote(household: Household, undo: ExitStack) -> None:
             amend(module, trainable=record.trainable | {name})
 
 
-def _register(module: nn.Module, holding: Holding) -> None:
-    if holding.slot is Slot.BUFFER:
+def _register(module: nn.Module, holding: Reference) -> None:
+    if holding.slot is ReferenceKind.BUFFER:
         drop_buffer(module, holding.key)
     vars(module).pop(holding.key, None)
     parameter_table(module)[holding.key] = holding.value
 
 
-def _is_assigned(module: nn.Module, holding: Holding) -> bool:
+def _is_assigned(module: nn.Module, holding: Reference) -> bool:
     if holding is not holding.attribute:
         return False
     # A class attribute or a slot of that name would be found before the parameter.
@@ -78,17 +78,17 @@ def _is_assigned(module: nn.Module, holding: Holding) -> bool:
     return own_code.reassigns(kind, name) or own_code.hands_on(kind, name) or hasattr(kind, name)
 
 
-def _is_a_stored_input(module: nn.Module, holding: Holding) -> bool:
+def _is_a_stored_input(module: nn.Module, holding: Reference) -> bool:
     return own_code.stores_argument(type(module), str(holding.attribute.key))
 
 
-def own_tensors(household: Household) -> list[Owned]:
+def own_tensors(household: ModuleTree) -> list[Owned]:
     return [
         (module, holding)
         for module, holdings in household.members
         for holding in holdings
         if is_tensor(holding.value)
-        and holding.slot is not Slot.PARAMETER
+        and holding.slot is not ReferenceKind.PARAMETER
         and not is_on_class(holding)
         and not is_memoised(holding)
     ]

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchstray.devices.tags import device_of
-from torchstray.diagnose.inventory import memory_of
+from torchstray.analysis.model_index import memory_of
 from torchstray.mend.constants import Constant
+from torchstray.state.tags import device_of
 
 Sources = frozenset[Constant]
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from torchstray.compat.conversion import Convert, is_wrapper, overwrite
 from torchstray.compat.parameters import can_take_data
-from torchstray.compat.storage import unobserved
-from torchstray.mend.bundles import Bundle, bundled, converted_compactly, converted_together
+from torchstray.compat.storage import disable_torch_function
+from torchstray.mend.bundles import StorageGroup, bundled, converted_compactly, converted_together
 from torchstray.mend.conversions import adapted, shared_between_siblings
 from torchstray.mend.failures import explain, listed
-from torchstray.mend.routine import Seat
-from torchstray.mend.survey import Survey
-from torchstray.mend.treatment import Treatment
+from torchstray.mend.routine import RegisteredSlot
+from torchstray.mend.survey import MovePlan
+from torchstray.mend.treatment import MovePolicy
 from torchstray.state.contents import OWN_PREFIX
-from torchstray.state.holding import Slot
+from torchstray.state.holding import ReferenceKind
 from torchstray.state.references import Node, Place
 from torchstray.state.writing import Writer
 
@@ -29,28 +29,28 @@ _Values = list[tuple[Tensor, Tensor | None]]
 
 
 class _Step(NamedTuple):
-    moved: Bundle | Seat
+    moved: StorageGroup | RegisteredSlot
     device: torch.device
     dtype: torch.dtype
     originals: _Values | None
     narrowed: bool
 
 
-class Relocation:
+class MoveTransaction:
     """Call it in place of the conversion that `nn.Module` hands down to its children.
 
     Each old tensor is let go as soon as its successor is in place, so a move needs no more memory than
     torch's own. With `copies`, no tensor is changed in place, and gradients flow back to the originals.
     """
 
-    def __init__(self, convert: Convert, survey: Survey, copies: bool = False) -> None:
+    def __init__(self, convert: Convert, survey: MovePlan, copies: bool = False) -> None:
         self.writer = Writer()
         self._convert = convert
         self._treatments = treatments = survey.tensors
         self._seats = survey.routine.seats
         self._convert_once = convert_once = shared_between_siblings(convert)
-        self._conversions = {treatment: adapted(convert_once, treatment) for treatment in Treatment}
-        with unobserved():
+        self._conversions = {treatment: adapted(convert_once, treatment) for treatment in MovePolicy}
+        with disable_torch_function():
             self._in_place = set() if copies else set(filter(_keeps_identity, treatments))
             size = survey.routine.size + sum(
                 node.value.numel() * node.value.element_size() for node in treatments
@@ -60,7 +60,7 @@ class Relocation:
         self._nodes: dict[int, tuple[Callable[[], Tensor | None], Node]] = {}
         self._finished: dict[int, Tensor] = {}
         self._steps: list[_Step] = []
-        self._failed_at: Bundle | Seat | None = None
+        self._failed_at: StorageGroup | RegisteredSlot | None = None
         for node in treatments:
             self._recognise(node)
 
@@ -88,7 +88,7 @@ class Relocation:
     def has_carried(self, node: Node) -> bool:
         return node not in self._waiting
 
-    def retreat(self, error: BaseException) -> None:
+    def rollback(self, error: BaseException) -> None:
         """Put back all that was converted, and say in `error` what failed and how things stand."""
         path = self._failed_at and _path(self._failed_at)
         where = f"`{path}`" if path else "it"
@@ -105,10 +105,10 @@ class Relocation:
             outcome += f" The cast had already rounded {listed(rounded)}." if rounded else ""
         explain(error, f"torchstray could not move {where}. {outcome}")
 
-    def _shift_seated(self, tensor: Tensor, seat: Seat) -> Tensor:
+    def _shift_seated(self, tensor: Tensor, seat: RegisteredSlot) -> Tensor:
         """The short way, for a tensor that has this one reference. torch stores the result where it can."""
         self._failed_at = seat
-        is_parameter = seat.slot is Slot.PARAMETER
+        is_parameter = seat.slot is ReferenceKind.PARAMETER
         result = self._convert(tensor) if is_parameter else self._convert_once(tensor)
         if result is not tensor:
             gradient = tensor.grad if is_parameter else None
@@ -129,7 +129,7 @@ class Relocation:
         self._finished[id(parameter)] = parameter
         return parameter
 
-    def _shift(self, bundle: Bundle) -> None:
+    def _shift(self, bundle: StorageGroup) -> None:
         nodes = bundle.nodes
         convert = self._conversions[max(map(self._treatments.__getitem__, nodes))]
         values = self._converted(bundle, convert)
@@ -143,7 +143,7 @@ class Relocation:
             del self._waiting[node]
 
     def _step(
-        self, moved: Bundle | Seat, old: Tensor, new: Tensor, originals: Callable[[], _Values]
+        self, moved: StorageGroup | RegisteredSlot, old: Tensor, new: Tensor, originals: Callable[[], _Values]
     ) -> _Step:
         device, dtype = old.device, old.dtype
         narrowed = new.dtype is not dtype and new.dtype.itemsize <= dtype.itemsize
@@ -155,17 +155,17 @@ class Relocation:
         def back(tensor: Tensor) -> Tensor:
             return tensor.to(step.device, step.dtype)
 
-        bundle = step.moved if isinstance(step.moved, Bundle) else self._bundle_of(step.moved)
+        bundle = step.moved if isinstance(step.moved, StorageGroup) else self._bundle_of(step.moved)
         self._install(bundle, step.originals or self._converted(bundle, back), back)
 
-    def _bundle_of(self, seat: Seat) -> Bundle:
+    def _bundle_of(self, seat: RegisteredSlot) -> StorageGroup:
         tensor = seat.table[seat.key]
         node = Node(tensor, places=[Place(Node(seat.module), seat.slot, seat.key, id(tensor))])
-        if seat.slot is Slot.PARAMETER:
+        if seat.slot is ReferenceKind.PARAMETER:
             self._in_place.add(node)
-        return Bundle([node])
+        return StorageGroup([node])
 
-    def _converted(self, bundle: Bundle, convert: Convert) -> _Values:
+    def _converted(self, bundle: StorageGroup, convert: Convert) -> _Values:
         """All that can run out of memory happens here, before anything is changed."""
         first = bundle.members[0]
         if len(bundle.members) > 1:
@@ -183,7 +183,7 @@ class Relocation:
                 gradients = [None if gradient is None else convert(gradient) for gradient in gradients]
         return list(zip(results, gradients, strict=True))
 
-    def _install(self, bundle: Bundle, values: _Values, convert: Convert) -> None:
+    def _install(self, bundle: StorageGroup, values: _Values, convert: Convert) -> None:
         for node, (result, gradient) in zip(bundle.members, values, strict=True):
             if node in self._in_place:
                 _overwrite_with_gradient(node.value, result, gradient)
@@ -223,7 +223,7 @@ def _keeps_identity(node: Node) -> bool:
     if not tensor.is_leaf:
         return False
     is_trained = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and not node.borrowed)
-    return is_trained or node.memoised or any(place.slot is Slot.PARAMETER for place in node.places)
+    return is_trained or node.memoised or any(place.slot is ReferenceKind.PARAMETER for place in node.places)
 
 
 def _overwrite_with_gradient(leaf: Tensor, value: Tensor, gradient: Tensor | None) -> None:
@@ -234,5 +234,5 @@ def _overwrite_with_gradient(leaf: Tensor, value: Tensor, gradient: Tensor | Non
         leaf.grad = gradient
 
 
-def _path(moved: Bundle | Seat) -> str:
-    return moved.members[0].path if isinstance(moved, Bundle) else moved.prefix + moved.key
+def _path(moved: StorageGroup | RegisteredSlot) -> str:
+    return moved.members[0].path if isinstance(moved, StorageGroup) else moved.prefix + moved.key

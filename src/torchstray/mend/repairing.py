@@ -9,21 +9,21 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchstray.auditing import report_on
+from torchstray.auditing.rehearsal import UnusableModelError
+from torchstray.auditing.request import Inputs, Request, checked_optimizers
 from torchstray.compat.backing import real_device
 from torchstray.compat.modules import uncompiled
 from torchstray.devices.simulation import active
-from torchstray.diagnose.auditing import report_on
-from torchstray.diagnose.auditing.rehearsal import UnusableModelError
-from torchstray.diagnose.auditing.request import Inputs, Request, checked_optimizers
-from torchstray.diagnose.findings import short
+from torchstray.diagnose.findings import format_location
 from torchstray.mend import promotion
 from torchstray.mend.constants import decide, evidently_for_the_cpu
 from torchstray.mend.demotion import Computed
 from torchstray.mend.failures import listed, warn
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.opaque import warn_of_opaque
-from torchstray.mend.optimizers import enrol, held_by
-from torchstray.mend.overrides import equip
+from torchstray.mend.optimizers import add_to_optimizer, held_by
+from torchstray.mend.overrides import install_overrides
 from torchstray.mend.trials import Trials
 from torchstray.state.snapshot import remember_references
 from torchstray.state.walk import walk
@@ -70,21 +70,21 @@ def repair(
 def mend(model: nn.Module, optimizers: tuple[Optimizer, ...], undo: ExitStack) -> list[str]:
     """All that needs no call of the model. Gives the paths of values derived once from a parameter."""
     remember_references(model, undo)
-    household = Household(model)
+    household = ModuleTree(model)
     if promotion.take_over_class_members(household):
-        household = Household(model)
+        household = ModuleTree(model)
     computed = Computed.of(household, set().union(*map(held_by, optimizers)))
     if computed.restore(model):
-        household = Household(model)
+        household = ModuleTree(model)
     promotion.promote(household, undo)
-    household = Household(model)
-    equip(household)
-    enrol(household, optimizers, undo)
+    household = ModuleTree(model)
+    install_overrides(household)
+    add_to_optimizer(household, optimizers, undo)
     return computed.derived
 
 
 def leave_evident_host_tensors(model: nn.Module) -> None:
-    household = Household(model)
+    household = ModuleTree(model)
     decide(household, "left", evidently_for_the_cpu(household))
 
 
@@ -101,8 +101,8 @@ def _learn_from(model: nn.Module, inputs: Inputs | None) -> Iterator[str]:
         )
         return
     trials = Trials(model, inputs)
-    decide(Household(model), "left", trials.must_stay_on_cpu())
-    decide(Household(model), "uncast", trials.work_uncast())
+    decide(ModuleTree(model), "left", trials.must_stay_on_cpu())
+    decide(ModuleTree(model), "uncast", trials.work_uncast())
     yield from _unmended(model, inputs)
 
 
@@ -115,7 +115,7 @@ def _unmended(model: nn.Module, inputs: Inputs) -> Iterator[str]:
         yield f"the repair could not be checked. {error}"
         return
     for finding in report.errors:
-        where = f" ({short(finding.location)})" if finding.location else ""
+        where = f" ({format_location(finding.location)})" if finding.location else ""
         remedy = f"\nhelp: {finding.help}" if finding.help else ""
         yield f"repair cannot mend this {finding.rule}{where}: {finding.message}{remedy}"
 

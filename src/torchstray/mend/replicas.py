@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from torchstray.compat.modules import own_buffers, own_children, own_parameters
 from torchstray.compat.registration import REPLICATE, add_own_pre_hook, remove_pre_hook, replicated_parameters
-from torchstray.devices.tags import device_of
 from torchstray.mend.carrying import relocating
 from torchstray.mend.members import is_module
 from torchstray.mend.methods import overrides_in
-from torchstray.mend.survey import Survey
+from torchstray.mend.survey import MovePlan
 from torchstray.mend.treatment import is_tensor
-from torchstray.state.holding import Holding
+from torchstray.state.holding import Reference
+from torchstray.state.tags import device_of
 from torchstray.state.walk import walk
 
 _ORIGINAL = "_torchstray_original"
@@ -37,10 +37,10 @@ def _localise(root: nn.Module, args: tuple[Any, ...]) -> None:
     tensors = [*filter(is_tensor, counterparts.values()), *(held.value for held in walk(args))]
     device = next((device_of(tensor) for tensor in tensors if is_tensor(tensor)), None)
 
-    def is_unreplicated(holding: Holding) -> bool:
+    def is_unreplicated(holding: Reference) -> bool:
         return id(holding.value) not in counterparts
 
-    survey = Survey()
+    survey = MovePlan()
     nodes = survey.add(root, is_unreplicated)
     own = set(map(id, counterparts.values()))
     originals = [(node, counterparts[id(node.value)]) for node in nodes if id(node.value) in counterparts]

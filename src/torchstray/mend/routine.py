@@ -8,47 +8,47 @@ from torch import Tensor, nn
 
 from torchstray.compat.backing import PLAIN_TYPES, untyped_storage
 from torchstray.compat.modules import BOOKKEEPING, own_buffers, own_children, own_parameters
-from torchstray.compat.storage import storage_of, unobserved
+from torchstray.compat.storage import disable_torch_function, storage_of
 from torchstray.mend.methods import Override
 from torchstray.mend.record import Record
 from torchstray.state.contents import ATOMS
-from torchstray.state.holding import Slot
+from torchstray.state.holding import ReferenceKind
 from torchstray.state.ignoring import MARK
 
 _INERT = ATOMS | {Override, Record}
 _STOCK = f"{nn.__name__}.modules."
 
 
-class Seat(NamedTuple):
+class RegisteredSlot(NamedTuple):
     """The one place where a tensor is registered."""
 
     module: nn.Module
-    slot: Slot
+    slot: ReferenceKind
     key: str
     table: Any
     prefix: str
     """The module's path, with a dot."""
 
 
-class Routine:
+class PlainTensors:
     """Holds no tensor, so that each is freed as soon as it is converted."""
 
     def __init__(self, root: nn.Module | None = None) -> None:
-        self.seats: dict[int, Seat] = {}
+        self.seats: dict[int, RegisteredSlot] = {}
         """By the id of each tensor that has no attributes, no second name, and memory of its own."""
         self.stock_layers: dict[int, nn.Module] = {}
         """torch's own layers that hold such tensors and nothing else."""
         self.size = 0
         self._users: dict[int, list[int]] = {}
         if root is not None:
-            with unobserved():
+            with disable_torch_function():
                 self._scan(root)
 
     def omitted(self) -> set[int]:
         """The ids of what a walk need not show."""
         return {*self.seats, *self.stock_layers}
 
-    def release(self, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Seat]]:
+    def release(self, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, RegisteredSlot]]:
         """Give up each tensor that is, or shares memory with, one of these."""
         for tensor in tensors:
             for user in self._users.get(id(storage_of(tensor)), ()):
@@ -64,8 +64,8 @@ class Routine:
             module, prefix = pending.pop()
             if MARK in vars(module):
                 continue
-            is_plain = self._seat(module, Slot.PARAMETER, own_parameters(module), prefix)
-            is_plain &= self._seat(module, Slot.BUFFER, own_buffers(module), prefix)
+            is_plain = self._seat(module, ReferenceKind.PARAMETER, own_parameters(module), prefix)
+            is_plain &= self._seat(module, ReferenceKind.BUFFER, own_buffers(module), prefix)
             children = own_children(module)
             if is_plain and not children and module is not root and _is_stock(module):
                 self.stock_layers[id(module)] = module
@@ -79,7 +79,7 @@ class Routine:
         if len(self.seats) < sum(map(len, self._users.values())):
             self._keep_whole_layers()
 
-    def _seat(self, module: nn.Module, slot: Slot, table: Any, prefix: str) -> bool:
+    def _seat(self, module: nn.Module, slot: ReferenceKind, table: Any, prefix: str) -> bool:
         """Gives whether all in the table are plain."""
         is_plain = True
         for key, tensor in table.items():
@@ -91,7 +91,7 @@ class Routine:
             storage = untyped_storage(tensor)
             self.size += tensor.nbytes
             self._users.setdefault(id(storage), []).append(id(tensor))
-            self.seats[id(tensor)] = Seat(module, slot, key, table, prefix)
+            self.seats[id(tensor)] = RegisteredSlot(module, slot, key, table, prefix)
         return is_plain
 
     def _keep_whole_layers(self) -> None:
@@ -101,10 +101,10 @@ class Routine:
                 del self.stock_layers[key]
 
 
-def _is_simple(tensor: Tensor, slot: Slot) -> bool:
+def _is_simple(tensor: Tensor, slot: ReferenceKind) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
         return False
-    if slot is Slot.BUFFER and tensor.requires_grad:
+    if slot is ReferenceKind.BUFFER and tensor.requires_grad:
         return False
     attributes = vars(tensor)
     return tensor.is_leaf and (not attributes or ATOMS.issuperset(map(type, attributes.values())))

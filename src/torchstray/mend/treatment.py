@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchstray.compat.conversion import is_wrapper
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 from torchstray.mend.record import record_of
-from torchstray.state.holding import REGISTERED_SLOTS, Holding, Slot
+from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
 
 _DEVICE_NAME = re.compile(r"cpu|mps|(cuda|xla|xpu)(:\d+)?")
 _GENERATOR_STATE_SIZE = torch.get_rng_state().numel()
 
 
-class Treatment(IntEnum):
+class MovePolicy(IntEnum):
     LEFT = 0
     """Not touched."""
     UNCAST = 1
@@ -31,24 +31,24 @@ class Treatments:
     """Judges the holdings of a walk. What is decided for a container holds for all that is in it."""
 
     def __init__(self) -> None:
-        self._known: dict[Holding, Treatment] = {}
+        self._known: dict[Reference, MovePolicy] = {}
 
-    def of(self, holding: Holding) -> Treatment:
+    def of(self, holding: Reference) -> MovePolicy:
         holder = holding.parent
         if holder is None:
-            return Treatment.CONSTANT
+            return MovePolicy.CONSTANT
         if holding.ignored:
-            return Treatment.LEFT
+            return MovePolicy.LEFT
         if holding.slot in REGISTERED_SLOTS:
-            return Treatment.REGISTERED
+            return MovePolicy.REGISTERED
         if holding not in self._known:
-            inherited = Treatment.CONSTANT if _is_module(holder.value) else self.of(holder)
+            inherited = MovePolicy.CONSTANT if _is_module(holder.value) else self.of(holder)
             self._known[holding] = min(inherited, _own_treatment(holding, holder.value))
         return self._known[holding]
 
-    def enters(self, holding: Holding) -> bool:
+    def enters(self, holding: Reference) -> bool:
         value = holding.value
-        return self.of(holding) is not Treatment.LEFT and not (is_tensor(value) and is_wrapper(value))
+        return self.of(holding) is not MovePolicy.LEFT and not (is_tensor(value) and is_wrapper(value))
 
 
 def is_tensor(value: object) -> bool:
@@ -59,10 +59,10 @@ def _is_module(value: object) -> bool:
     return issubclass(type(value), nn.Module)
 
 
-def _own_treatment(holding: Holding, holder: object) -> Treatment:
+def _own_treatment(holding: Reference, holder: object) -> MovePolicy:
     for stays in _STAYS:
         if stays(holding, holder):
-            return Treatment.LEFT
+            return MovePolicy.LEFT
     attribute = holding.attribute
     owner = attribute.parent
     if owner is not None and _is_module(owner.value):
@@ -70,15 +70,15 @@ def _own_treatment(holding: Holding, holder: object) -> Treatment:
         if record.left or record.uncast:
             path = holding.path_from(owner)
             if path in record.left:
-                return Treatment.LEFT
+                return MovePolicy.LEFT
             if path in record.uncast:
-                return Treatment.UNCAST
-    return Treatment.CONSTANT
+                return MovePolicy.UNCAST
+    return MovePolicy.CONSTANT
 
 
-def _is_filed_by_placement(holding: Holding, holder: object) -> bool:
+def _is_filed_by_placement(holding: Reference, holder: object) -> bool:
     """A cache with an entry for each device or dtype is right as it is."""
-    if holding.slot not in (Slot.ITEM, Slot.MEMO) or holding.owner is None:
+    if holding.slot not in (ReferenceKind.ITEM, ReferenceKind.MEMO) or holding.owner is None:
         return False
     return any(
         type(part) in (torch.device, torch.dtype) or (type(part) is str and _DEVICE_NAME.fullmatch(part))
@@ -86,20 +86,20 @@ def _is_filed_by_placement(holding: Holding, holder: object) -> bool:
     )
 
 
-def _is_batch_sizes(holding: Holding, holder: object) -> bool:
+def _is_batch_sizes(holding: Reference, holder: object) -> bool:
     return issubclass(type(holder), PackedSequence) and holding.key == "batch_sizes"
 
 
-def _is_generator_state(holding: Holding, holder: object) -> bool:
+def _is_generator_state(holding: Reference, holder: object) -> bool:
     if type(holding.value) is not Tensor:
         return False
-    with unobserved():
+    with disable_torch_function():
         if holding.value.dtype is not torch.uint8 or holding.value.dim() != 1:
             return False
         return holding.value.numel() == _GENERATOR_STATE_SIZE or "rng" in holding.path.lower()
 
 
-def _is_layer_of_the_class(holding: Holding, holder: object) -> bool:
+def _is_layer_of_the_class(holding: Reference, holder: object) -> bool:
     """Layers and parameters change in place, which all other instances would see."""
     if not (
         _is_module(holding.value) or (is_tensor(holding.value) and isinstance(holding.value, nn.Parameter))
@@ -108,15 +108,15 @@ def _is_layer_of_the_class(holding: Holding, holder: object) -> bool:
     return is_on_class(holding) and not is_memoised(holding)
 
 
-def is_on_class(holding: Holding) -> bool:
-    return _passes_through(holding, Slot.CLASS_ATTRIBUTE)
+def is_on_class(holding: Reference) -> bool:
+    return _passes_through(holding, ReferenceKind.CLASS_ATTRIBUTE)
 
 
-def is_memoised(holding: Holding) -> bool:
-    return _passes_through(holding, Slot.MEMO)
+def is_memoised(holding: Reference) -> bool:
+    return _passes_through(holding, ReferenceKind.MEMO)
 
 
-def _passes_through(holding: Holding, slot: Slot) -> bool:
+def _passes_through(holding: Reference, slot: ReferenceKind) -> bool:
     for step in holding.lineage():
         if step.slot is slot:
             return True

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchstray.auditing.request import Inputs
 from torchstray.compat.conversion import Convert, apply_to, conversion_of
 from torchstray.devices.simulation import Simulation, active
-from torchstray.diagnose.auditing.request import Inputs
 from torchstray.diagnose.findings import first_line
 from torchstray.mend.constants import Constant, constants_in, could_be_lengths, decide
-from torchstray.mend.homes import Household
+from torchstray.mend.homes import ModuleTree
 from torchstray.mend.moving import moved_copy
 from torchstray.mend.provenance import Provenance
 from torchstray.state.snapshot import preserved
@@ -41,7 +41,7 @@ class Trials:
         """Raises `ValueError` if the model cannot be called with these inputs at all."""
         self._model = model
         self._inputs = inputs
-        self._constants = {constant: tensor for constant, _, tensor in constants_in(Household(model))}
+        self._constants = {constant: tensor for constant, _, tensor in constants_in(ModuleTree(model))}
         self._as_given = self._run("cpu")
         if error := self._as_given.error:
             raise ValueError(
@@ -112,7 +112,7 @@ class Trials:
             # The program's own observers should not hear of a trial.
             if simulation := simulation or _unobserved_simulation():
                 stack.enter_context(simulation)
-            household = Household(model)
+            household = ModuleTree(model)
             decide(household, "left", left)
             decide(household, "uncast", uncast)
             del household
@@ -120,7 +120,7 @@ class Trials:
                 apply_to(model, conversion_of("to", device, dtype))
                 args, kwargs = self._inputs_for(conversion_of("to", device, dtype), moves_lengths)
                 provenance = Provenance(
-                    (constant, tensor) for constant, _, tensor in constants_in(Household(model))
+                    (constant, tensor) for constant, _, tensor in constants_in(ModuleTree(model))
                 )
                 with provenance:
                     output = model(*args, **kwargs)

@@ -28,7 +28,7 @@ def explain_in_threads() -> None:
 def explain(error: BaseException | None) -> None:
     """Add a note to `error`, if it is a device error that has none yet."""
     if error is not None and "torch" in sys.modules:
-        from torchstray.diagnose.postmortem import annotate
+        from torchstray.postmortem import annotate
 
         annotate(error)
 

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from torchstray.compat.modules import BOOKKEEPING, own_buffers, own_children, own_parameters
-from torchstray.state.holding import Slot
+from torchstray.state.holding import ReferenceKind
 from torchstray.state.memos import MEMOISER, entries_of
 
-Entry = tuple[Slot, Any, Any]
+Entry = tuple[ReferenceKind, Any, Any]
 """A slot, a key and a value."""
 
 OWN_PREFIX = "_torchstray"
@@ -79,20 +79,20 @@ class Layout:
             if type(held) in ATOMS or (self.is_module and name in BOOKKEEPING):
                 continue
             if not str(name).startswith(OWN_PREFIX):
-                yield Slot.ATTRIBUTE, name, held
+                yield ReferenceKind.ATTRIBUTE, name, held
         if self.members:
-            yield from ((Slot.MEMBER, name, held) for name, held in self.filled_members(value))
+            yield from ((ReferenceKind.MEMBER, name, held) for name, held in self.filled_members(value))
         for name, held in self.class_attributes.items():
             if name not in attributes:
-                yield Slot.CLASS_ATTRIBUTE, name, held
+                yield ReferenceKind.CLASS_ATTRIBUTE, name, held
 
 
 def registered_contents(module: nn.Module) -> Iterator[Entry]:
     for slot, table in (
-        (Slot.PARAMETER, own_parameters(module)),
-        (Slot.BUFFER, own_buffers(module)),
-        (Slot.CHILD, own_children(module)),
-        (Slot.CHILD, unlisted_layers(module)),
+        (ReferenceKind.PARAMETER, own_parameters(module)),
+        (ReferenceKind.BUFFER, own_buffers(module)),
+        (ReferenceKind.CHILD, own_children(module)),
+        (ReferenceKind.CHILD, unlisted_layers(module)),
     ):
         for name, held in table.items():
             if held is not None:
@@ -107,23 +107,25 @@ def unlisted_layers(module: nn.Module) -> dict[str, nn.Module]:
 
 def _sequence_items(base: Any, sequence: Any) -> Iterable[Entry]:
     held = enumerate(base.__iter__(sequence))
-    return [(Slot.ITEM, index, item) for index, item in held if type(item) not in ATOMS]
+    return [(ReferenceKind.ITEM, index, item) for index, item in held if type(item) not in ATOMS]
 
 
 def _tuple_items(sequence: tuple[Any, ...]) -> Iterable[Entry]:
     fields = getattr(type(sequence), "_fields", None)
     items = _sequence_items(tuple, sequence)
     if type(fields) is tuple and len(fields) == tuple.__len__(sequence):
-        return [(Slot.FIELD, fields[index], item) for _, index, item in items]
+        return [(ReferenceKind.FIELD, fields[index], item) for _, index, item in items]
     return items
 
 
 def _elements(base: Any, collection: Any) -> Iterable[Entry]:
-    return [(Slot.ELEMENT, position, item) for _, position, item in _sequence_items(base, collection)]
+    return [
+        (ReferenceKind.ELEMENT, position, item) for _, position, item in _sequence_items(base, collection)
+    ]
 
 
 def _dict_items(mapping: dict[Any, Any]) -> Iterable[Entry]:
-    values = [(Slot.ITEM, key, item) for key, item in dict.items(mapping) if type(item) not in ATOMS]
+    values = [(ReferenceKind.ITEM, key, item) for key, item in dict.items(mapping) if type(item) not in ATOMS]
     return [*values, *_elements(dict, mapping)]
 
 
@@ -135,11 +137,11 @@ def behind_proxy(proxy: object) -> dict[Any, Any]:
 def _cells(function: types.FunctionType) -> Iterator[Entry]:
     for position, cell in enumerate(function.__closure__ or ()):
         with suppress(ValueError):  # The variable is not bound.
-            yield Slot.CELL, position, cell.cell_contents
+            yield ReferenceKind.CELL, position, cell.cell_contents
 
 
 def _memos(memoised: object) -> Iterable[Entry]:
-    return [(Slot.MEMO, arguments, result) for arguments, result in entries_of(memoised)]
+    return [(ReferenceKind.MEMO, arguments, result) for arguments, result in entries_of(memoised)]
 
 
 _ITEM_READERS: tuple[tuple[type, Callable[[Any], Iterable[Entry]]], ...] = (

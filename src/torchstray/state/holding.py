@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 
-class Slot(Enum):
+class ReferenceKind(Enum):
     """How an object holds a value. The comments say what a holding's `key` is."""
 
     ROOT = auto()
@@ -26,16 +26,16 @@ class Slot(Enum):
     MEMO = auto()  # The arguments under which `functools.lru_cache` keeps a result.
 
 
-REGISTERED_SLOTS = frozenset({Slot.PARAMETER, Slot.BUFFER, Slot.CHILD})
+REGISTERED_SLOTS = frozenset({ReferenceKind.PARAMETER, ReferenceKind.BUFFER, ReferenceKind.CHILD})
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Holding:
+class Reference:
     """`parent.value` holds `value`. Links, not strings, keep a walk linear however deep the nesting."""
 
     value: Any
-    parent: "Holding | None" = None
-    slot: Slot = Slot.ROOT
+    parent: "Reference | None" = None
+    slot: ReferenceKind = ReferenceKind.ROOT
     key: Any = None
     registered: bool = True
     """Whether every step from the root is a registered one, so that a move of the root reaches it."""
@@ -54,7 +54,7 @@ class Holding:
         """The same as comparing with `self.path`, which is slow to spell when the nesting is deep."""
         return f".{path}".endswith(self._step()) and self.path == path
 
-    def path_from(self, ancestor: "Holding | None") -> str:
+    def path_from(self, ancestor: "Reference | None") -> str:
         steps = []
         for holding in self.lineage():
             if holding is ancestor:
@@ -62,15 +62,15 @@ class Holding:
             steps.append(holding._step())
         return "".join(reversed(steps)).removeprefix(".")
 
-    def lineage(self) -> Iterator["Holding"]:
+    def lineage(self) -> Iterator["Reference"]:
         """This holding, its parent, and so on up to the root."""
-        holding: Holding | None = self
+        holding: Reference | None = self
         while holding is not None:
             yield holding
             holding = holding.parent
 
     @property
-    def attribute(self) -> "Holding":
+    def attribute(self) -> "Reference":
         """The holding on the way here that the nearest module above holds directly."""
         for holding in self.lineage():
             if holding.parent is not None and issubclass(type(holding.parent.value), nn.Module):
@@ -85,15 +85,15 @@ class Holding:
 
     def _step(self) -> str:
         match self.slot:
-            case Slot.ROOT:
+            case ReferenceKind.ROOT:
                 return ""
-            case Slot.ITEM:
+            case ReferenceKind.ITEM:
                 return f"[{_spell(self.key)}]"
-            case Slot.ELEMENT:
+            case ReferenceKind.ELEMENT:
                 return f"{{{self.key}}}"
-            case Slot.CELL:
+            case ReferenceKind.CELL:
                 return f".__closure__[{self.key}].cell_contents"
-            case Slot.MEMO:
+            case ReferenceKind.MEMO:
                 return "(...)"
         # A numbered child stays `layers.0`, the spelling that people know from `state_dict`.
         return f".{self.key}"

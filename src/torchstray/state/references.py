@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchstray.compat.registration import call_hooks
-from torchstray.state.holding import REGISTERED_SLOTS, Holding, Slot
+from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
 from torchstray.state.memos import MEMOISER
 
 
@@ -17,7 +17,7 @@ class Place:
     """One reference to a node's value."""
 
     holder: "Node"
-    slot: Slot
+    slot: ReferenceKind
     key: Any
     held: int
     """The id of what was last seen or put there. Anything else in the place is not ours to replace."""
@@ -28,7 +28,7 @@ class Node:
     """One object of the walk. `value` follows every replacement."""
 
     value: Any
-    route: Holding = field(default_factory=lambda: Holding(None))
+    route: Reference = field(default_factory=lambda: Reference(None))
     """The first way to it, without the values."""
     places: list[Place] = field(default_factory=list)
     borrowed: bool = False
@@ -46,7 +46,7 @@ class Node:
         return any(place.slot in REGISTERED_SLOTS for place in self.places)
 
 
-class References:
+class ObjectGraph:
     """A node for each object in some walks. Look nodes up before replacing any, since ids get reused."""
 
     def __init__(self) -> None:
@@ -61,21 +61,21 @@ class References:
     def find(self, value: object) -> Node | None:
         return self._nodes.get(id(value))
 
-    def add(self, holding: Holding) -> Node:
+    def add(self, holding: Reference) -> Node:
         """Take in one holding, after its parent."""
         if holding.parent is None:
-            return self._node(holding.value, Holding(None))
+            return self._node(holding.value, Reference(None))
         holder, slot, key = self._nodes[id(holding.parent.value)], holding.slot, holding.key
-        node = self._node(holding.value, Holding(None, holder.route, slot, key))
+        node = self._node(holding.value, Reference(None, holder.route, slot, key))
         is_function = type(holder.value) is types.FunctionType
-        if slot is Slot.CLASS_ATTRIBUTE or (is_function and slot is Slot.MEMBER):
+        if slot is ReferenceKind.CLASS_ATTRIBUTE or (is_function and slot is ReferenceKind.MEMBER):
             self._on_loan.append(node)
-        if slot is Slot.CELL:
-            holder, slot, key = self._cell(holder, key), Slot.MEMBER, "cell_contents"
+        if slot is ReferenceKind.CELL:
+            holder, slot, key = self._cell(holder, key), ReferenceKind.MEMBER, "cell_contents"
         self._link(holder, slot, key, node)
         return node
 
-    def mark_loans(self, also: Iterable[Node] = ()) -> None:
+    def mark_shared(self, also: Iterable[Node] = ()) -> None:
         """Once all is added: work out what may not be written to. `also` is borrowed, with its contents."""
         for node in self._below([*self._on_loan, *also], _changes_in_place):
             node.borrowed = True
@@ -100,14 +100,14 @@ class References:
                 starts += self._contents.get(node, ())
         return found
 
-    def _node(self, value: object, route: Holding) -> Node:
+    def _node(self, value: object, route: Reference) -> Node:
         node = self._nodes.get(id(value))
         if node is None:
             # `copy.deepcopy` shares functions between a model and its copy.
             node = self._nodes[id(value)] = Node(value, route, borrowed=type(value) is types.FunctionType)
         return node
 
-    def _link(self, holder: Node, slot: Slot, key: Any, node: Node) -> None:
+    def _link(self, holder: Node, slot: ReferenceKind, key: Any, node: Node) -> None:
         node.places.append(Place(holder, slot, key, id(node.value)))
         self._contents.setdefault(holder, []).append(node)
 
@@ -115,7 +115,7 @@ class References:
         cell = self._node(function.value.__closure__[position], function.route)
         cell.borrowed = True
         self._has_cells = True
-        self._link(function, Slot.CELL, position, cell)
+        self._link(function, ReferenceKind.CELL, position, cell)
         return cell
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstray.compat.modules import BOOKKEEPING
-from torchstray.compat.storage import set_version, storage_of, unobserved, version_of
+from torchstray.compat.storage import disable_torch_function, set_version, storage_of, version_of
 from torchstray.state.contents import OWN_PREFIX, Layout
 from torchstray.state.memos import MEMOISER, table_of
 from torchstray.state.walk import Walk
@@ -68,7 +68,7 @@ def preserved(*roots: object) -> Iterator[None]:
 
 @contextmanager
 def gradient_set_aside(tensor: Tensor) -> Iterator[None]:
-    with unobserved():
+    with disable_torch_function():
         holds_gradient = tensor.is_leaf or tensor.retains_grad
         gradient = tensor.grad if holds_gradient else None
         if holds_gradient:
@@ -76,7 +76,7 @@ def gradient_set_aside(tensor: Tensor) -> Iterator[None]:
     try:
         yield
     finally:
-        with unobserved():
+        with disable_torch_function():
             if holds_gradient:
                 tensor.grad = gradient
 
@@ -84,7 +84,7 @@ def gradient_set_aside(tensor: Tensor) -> Iterator[None]:
 @contextmanager
 def _on_copied_memory(tensor: Tensor, copies: dict[int, torch.UntypedStorage]) -> Iterator[None]:
     """Tensors that share memory share its copy, so aliases and ties behave as they did."""
-    with unobserved():
+    with disable_torch_function():
         original, version, requires_grad = tensor.data, version_of(tensor), tensor.requires_grad
         kind, storage = type(tensor), storage_of(tensor)
         if storage is None or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
@@ -97,7 +97,7 @@ def _on_copied_memory(tensor: Tensor, copies: dict[int, torch.UntypedStorage]) -
     try:
         yield
     finally:
-        with unobserved():
+        with disable_torch_function():
             tensor.__class__ = kind  # A lazy parameter changes its class when it is first used.
             tensor.data = original
             if tensor.requires_grad != requires_grad and tensor.is_leaf:

@@ -8,11 +8,11 @@ from torch import Tensor, jit, nn
 
 from torchstray.state.boundaries import contains, drives_training, is_foreign
 from torchstray.state.contents import ATOMS, Layout, registered_contents
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.ignoring import ignored_names
 
 
-def walk(root: object) -> Iterator[Holding]:
+def walk(root: object) -> Iterator[Reference]:
     """Every reference to a tensor or module in `root`, except ignored ones. See `Walk` for the order."""
     return (holding for holding in Walk(root) if not holding.ignored and is_state(holding.value))
 
@@ -33,7 +33,7 @@ class Walk:
     """
 
     def __init__(
-        self, root: object, enters: Callable[[Holding], bool] | None = None, omits: Container[int] = ()
+        self, root: object, enters: Callable[[Reference], bool] | None = None, omits: Container[int] = ()
     ) -> None:
         self._omits = omits
         self._root = root
@@ -41,11 +41,11 @@ class Walk:
         self._layouts: dict[type, Layout | None] = {type(root): Layout.of(type(root))}
         # The values keep what was entered alive, so that no id is used again.
         self._entered: dict[int, object] = {}
-        self._pending: deque[Holding] = deque()
-        self._postponed: deque[Holding] = deque()
+        self._pending: deque[Reference] = deque()
+        self._postponed: deque[Reference] = deque()
 
-    def __iter__(self) -> Iterator[Holding]:
-        yield from self._enter(Holding(self._root))
+    def __iter__(self) -> Iterator[Reference]:
+        yield from self._enter(Reference(self._root))
         while self._pending or self._postponed:
             # Ignored things go last, so that they hide nothing that another path reaches.
             if self._pending:
@@ -60,7 +60,7 @@ class Walk:
             self._layouts[kind] = None if kind in ATOMS or is_foreign(kind) else Layout.of(kind)
         return self._layouts[kind]
 
-    def _enter(self, start: Holding) -> Iterator[Holding]:
+    def _enter(self, start: Reference) -> Iterator[Reference]:
         """Yield `start` and all that is registered below it, and queue the rest of their contents."""
         stack = [start]
         while stack:
@@ -76,20 +76,20 @@ class Walk:
             if issubclass(type(value), nn.Module):
                 marked = ignored_names(value)
                 stack += [
-                    Holding(held, holding, slot, key, holding.registered, holding.ignored or key in marked)
+                    Reference(held, holding, slot, key, holding.registered, holding.ignored or key in marked)
                     for slot, key, held in registered_contents(value)
                     if id(held) not in self._omits
                 ][::-1]
 
-    def _unregistered_contents(self, holder: Holding) -> Iterator[Holding]:
+    def _unregistered_contents(self, holder: Reference) -> Iterator[Reference]:
         layout = self.layout(holder.value)
         if layout is None or issubclass(type(holder.value), jit.ScriptModule):
             return  # A ScriptModule's attributes are in C++. What Python shows is its machinery.
         marked = ignored_names(holder.value) if layout.is_module else ()
         for slot, key, held in layout.contents(holder.value):
-            if not self._belongs(held) or (slot is Slot.MEMO and self._is_for_another_module(key)):
+            if not self._belongs(held) or (slot is ReferenceKind.MEMO and self._is_for_another_module(key)):
                 continue
-            holding = Holding(held, holder, slot, key, False, holder.ignored or key in marked)
+            holding = Reference(held, holder, slot, key, False, holder.ignored or key in marked)
             if holding.ignored and not holder.ignored:
                 self._postponed.append(holding)
             else:

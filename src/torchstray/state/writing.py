@@ -13,13 +13,13 @@ from typing import Any
 from torchstray.compat.modules import own_buffers, own_children, own_parameters
 from torchstray.state.contents import Layout, behind_proxy
 from torchstray.state.copies import dict_base, function_with, shallow_copy, with_items
-from torchstray.state.holding import Slot
+from torchstray.state.holding import ReferenceKind
 from torchstray.state.references import Node, Place
 
-_TABLES: dict[Slot, Callable[[Any], Any]] = {
-    Slot.PARAMETER: own_parameters,
-    Slot.BUFFER: own_buffers,
-    Slot.CHILD: own_children,
+_TABLES: dict[ReferenceKind, Callable[[Any], Any]] = {
+    ReferenceKind.PARAMETER: own_parameters,
+    ReferenceKind.BUFFER: own_buffers,
+    ReferenceKind.CHILD: own_children,
 }
 
 
@@ -51,7 +51,7 @@ class Writer:
         """Gives whether the holder is now another object."""
         holder, before = place.holder, place.holder.value
         layout = self._layout(type(before))
-        if place.slot is Slot.MEMO:
+        if place.slot is ReferenceKind.MEMO:
             raise _UnwritableError
         if (rebuilt := _rebuilt(before, layout, place, value)) is not None:
             holder.value = rebuilt
@@ -66,16 +66,18 @@ class Writer:
 def _rebuilt(holder: Any, layout: Layout, place: Place, value: Any) -> Any:
     """The holder with `value` in the place, or None if that place can be written to."""
     kind = type(holder)
-    if place.slot is Slot.CELL:
+    if place.slot is ReferenceKind.CELL:
         return function_with(
             holder, (value if id(cell) == place.held else cell for cell in holder.__closure__)
         )
-    if place.slot in (Slot.ITEM, Slot.FIELD, Slot.ELEMENT) and issubclass(kind, tuple | frozenset):
+    if place.slot in (ReferenceKind.ITEM, ReferenceKind.FIELD, ReferenceKind.ELEMENT) and issubclass(
+        kind, tuple | frozenset
+    ):
         items = (tuple if issubclass(kind, tuple) else frozenset).__iter__(holder)
         return with_items(holder, [value if id(item) == place.held else item for item in items], layout)
-    if place.slot is Slot.MEMBER and kind is types.MethodType:
+    if place.slot is ReferenceKind.MEMBER and kind is types.MethodType:
         return types.MethodType(holder.__func__, value)
-    if place.slot is Slot.MEMBER and kind is types.BuiltinMethodType:
+    if place.slot is ReferenceKind.MEMBER and kind is types.BuiltinMethodType:
         return getattr(value, holder.__name__)
     return None
 
@@ -85,9 +87,9 @@ def _store(holder: Any, layout: Layout, place: Place, value: object) -> None:
         table = _TABLES[place.slot](holder)
         if place.key in table and id(table[place.key]) == place.held:
             table[place.key] = value
-    elif place.slot in (Slot.ATTRIBUTE, Slot.CLASS_ATTRIBUTE):
+    elif place.slot in (ReferenceKind.ATTRIBUTE, ReferenceKind.CLASS_ATTRIBUTE):
         _store_attribute(holder, layout, place, value)
-    elif place.slot is Slot.MEMBER:
+    elif place.slot is ReferenceKind.MEMBER:
         _store_member(holder, layout, place, value)
     elif issubclass(type(holder), set):
         _store_element(holder, place, value)
@@ -95,7 +97,7 @@ def _store(holder: Any, layout: Layout, place: Place, value: object) -> None:
         _store_in_sequence(holder, place, value)
     else:
         mapping = behind_proxy(holder) if type(holder) is types.MappingProxyType else holder
-        (_store_key if place.slot is Slot.ELEMENT else _store_in_mapping)(mapping, place, value)
+        (_store_key if place.slot is ReferenceKind.ELEMENT else _store_in_mapping)(mapping, place, value)
 
 
 def _store_attribute(holder: object, layout: Layout, place: Place, value: object) -> None:
@@ -106,7 +108,7 @@ def _store_attribute(holder: object, layout: Layout, place: Place, value: object
     if place.key in attributes:
         if id(attributes[place.key]) == place.held:
             attributes[place.key] = value
-    elif place.slot is Slot.CLASS_ATTRIBUTE:
+    elif place.slot is ReferenceKind.CLASS_ATTRIBUTE:
         attributes[place.key] = value
 
 

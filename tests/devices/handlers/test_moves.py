@@ -136,7 +136,7 @@ def test_arguments_that_must_be_on_the_cpu(gpu, recorder, use, message):
     use(x)
     with pytest.raises((RuntimeError, TypeError), match=message):
         use(x.cuda())
-    gpu.carry_on = True
+    gpu.continue_on_mismatch = True
     use(x.cuda())
     assert [mismatch[1:] for mismatch in recorder.mismatches] == [(["cuda:0"], "cpu")] * 2
 

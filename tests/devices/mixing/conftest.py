@@ -13,5 +13,5 @@ class Mismatches(Observer, list):
 def mismatches():
     """Two simulated GPUs that carry on past each mismatch, and the list of those."""
     seen = Mismatches()
-    with Simulation("cuda", gpus=2, observers=[seen], carry_on=True):
+    with Simulation("cuda", gpus=2, observers=[seen], continue_on_mismatch=True):
         yield seen

@@ -20,7 +20,7 @@ def test_carrying_on_in_backward_blames_the_stray_and_fills_its_gradient(xla):
             blamed.extend(operand.tensor for operand in mismatch.misplaced)
 
     xla.observers.append(Blame())
-    xla.carry_on = True
+    xla.continue_on_mismatch = True
     stray = torch.ones(2, requires_grad=True)
     loss = (stray * torch.full((2,), 3.0, device="xla")).sum()
     assert not blamed

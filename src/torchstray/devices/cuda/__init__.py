@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from torchstray.compat.patching import Patch
+from torchstray.devices.backend import Backend
 from torchstray.devices.cuda import (
     autocast,
     distributed,
@@ -16,7 +17,6 @@ from torchstray.devices.cuda import (
     runtime,
     streams,
 )
-from torchstray.devices.kind import Kind
 from torchstray.devices.machine import Machine
 from torchstray.devices.mixing.storage import checked_set
 
@@ -28,7 +28,7 @@ def _patches(machine: Machine) -> Iterator[Patch]:
     yield from random.patches(machine)
 
 
-CUDA = Kind(
+CUDA = Backend(
     name="cuda",
     patches=_patches,
     handlers=histograms.handlers(),

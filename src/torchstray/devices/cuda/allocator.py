@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchstray.compat.autograd import nodes_behind
-from torchstray.compat.backing import PLAIN_TYPES, backing_storages, lasting_attributes
-from torchstray.compat.storage import unobserved
-from torchstray.devices import tags
+from torchstray.compat.backing import PLAIN_TYPES, backing_storages, storage_dict
+from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.calls import tensors_in
 from torchstray.devices.handlers import factories, moves
 from torchstray.devices.interception import intercept, intercept_backward
 from torchstray.devices.machine import Machine
+from torchstray.state import tags
 
 _BLOCK = "_torchstray_block"
 _GRANULE = 512
@@ -71,7 +71,7 @@ class Allocator:
         size = -(-storage.nbytes() // _GRANULE) * _GRANULE
         block = vars(storage).get(_BLOCK)
         if block is None or block.usage is not usage or block.size != size:
-            lasting_attributes(storage)[_BLOCK] = _Block(usage, size)
+            storage_dict(storage)[_BLOCK] = _Block(usage, size)
 
     def count_tensors(self, values: Iterable[Any], untagged_on: torch.device | None = None) -> None:
         for tensor in tensors_in(values):
@@ -79,7 +79,7 @@ class Allocator:
                 self.count(storage, tags.storage_tag(storage) or untagged_on)
 
     def count_gradients(self, leaves: Iterable[Tensor]) -> None:
-        with unobserved():
+        with disable_torch_function():
             for leaf in leaves:
                 self.count_tensors([leaf.grad], tags.tag_of(leaf))
 
@@ -110,7 +110,7 @@ def _count_the_living(allocator: Allocator) -> None:
         allocator.count(storage, tags.storage_tag(storage))
     tensors = [value for value in living if type(value) in PLAIN_TYPES]
     allocator.count_tensors(tensors)
-    with unobserved():
+    with disable_torch_function():
         leaves = [tensor for tensor in tensors if tensor.is_leaf]
     allocator.count_gradients(leaves)
 

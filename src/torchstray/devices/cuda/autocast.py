@@ -16,10 +16,10 @@ from torchstray.compat.autocast import (
 )
 from torchstray.compat.operators import RECURRENT_OVERLOADS
 from torchstray.compat.patching import Patch
+from torchstray.devices.backend import Function
 from torchstray.devices.calls import tensors_in
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import around
+from torchstray.devices.replacing import around
 
 _NORMS = ("norm.Scalar", "norm.ScalarOpt_dim")
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import run
-from torchstray.devices.kind import Function, Handler
 from torchstray.devices.machine import Machine
 
 

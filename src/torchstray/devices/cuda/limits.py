@@ -8,10 +8,10 @@ import torch
 
 from torchstray.compat.late_patching import PatchesFor
 from torchstray.compat.patching import Patch
+from torchstray.devices.backend import Function
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import answer, around, instead, not_simulated, stand_in_class
+from torchstray.devices.replacing import around, not_simulated, replace_functions, returns, simulated_class
 
 _REASON = "It needs a real GPU."
 _GRAPHS = not_simulated("CUDA graphs")
@@ -26,10 +26,10 @@ def patches() -> Iterator[Patch]:
         "_compile_kernel": not_simulated("CUDA kernels"),
         "_share_cuda_": not_simulated("sending a CUDA tensor to another process"),
     }
-    yield from instead((torch.cuda, torch.UntypedStorage), functions, _REASON, kind="cuda")
+    yield from replace_functions((torch.cuda, torch.UntypedStorage), functions, _REASON, kind="cuda")
     yield around(torch.autograd.profiler.profile, "__init__", _profile_cpu, _REASON, kind="cuda")
-    markers = dict.fromkeys(("__enter__", "__exit__"), answer(None))
-    yield from instead((torch.autograd.profiler.emit_nvtx,), markers, _REASON, kind="cuda")
+    markers = dict.fromkeys(("__enter__", "__exit__"), returns(None))
+    yield from replace_functions((torch.autograd.profiler.emit_nvtx,), markers, _REASON, kind="cuda")
     for owner, name, refuse in (
         (torch.cuda, "CUDAGraph", _GRAPHS),
         (torch.cuda, "graph", _GRAPHS),
@@ -39,7 +39,7 @@ def patches() -> Iterator[Patch]:
     ):
         if original := getattr(owner, name, None):
             yield Patch(
-                owner, name, stand_in_class(original, refuse, instances=original, kind="cuda"), _REASON
+                owner, name, simulated_class(original, refuse, instances=original, kind="cuda"), _REASON
             )
 
 
@@ -52,7 +52,9 @@ def _profile_cpu(machine: Machine, original: Function, /, *args: Any, **options:
 
 def _triton(module: ModuleType) -> Iterator[Patch]:
     kernels = [getattr(module, name) for name in ("JITFunction", "Autotuner") if name in vars(module)]
-    yield from instead(tuple(kernels), {"run": not_simulated("Triton kernels")}, _REASON, kind="cuda")
+    yield from replace_functions(
+        tuple(kernels), {"run": not_simulated("Triton kernels")}, _REASON, kind="cuda"
+    )
 
 
 def _extensions(module: ModuleType) -> Iterator[Patch]:

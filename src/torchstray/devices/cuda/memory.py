@@ -7,12 +7,12 @@ import torch
 
 from torchstray.compat.driver import BINDINGS
 from torchstray.compat.patching import Patch
+from torchstray.devices.backend import Function
 from torchstray.devices.cuda.allocator import Usage, allocator_of
 from torchstray.devices.cuda.card import Slot
 from torchstray.devices.cuda.runtime import gpu
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import DeviceLike, Machine
-from torchstray.devices.stand_ins import answer, instead
+from torchstray.devices.replacing import replace_functions, returns
 
 _POOLED = [
     "allocation",
@@ -53,21 +53,21 @@ _WITHOUT_EFFECT = [
 
 def patches() -> Iterator[Patch]:
     functions: dict[str, Function] = {
-        **dict.fromkeys(_WITHOUT_EFFECT, answer(None)),
+        **dict.fromkeys(_WITHOUT_EFFECT, returns(None)),
         # `memory_allocated`, `memory_summary` and the rest are written in Python on top of these.
         **dict.fromkeys(("memory_stats_as_nested_dict", "_accelerator_getDeviceStats"), _statistics),
         **dict.fromkeys(("mem_get_info", "_accelerator_getMemoryInfo"), _free_and_total),
         **dict.fromkeys(("reset_peak_memory_stats", "_accelerator_resetPeakStats"), _reset_peak),
-        "_accelerator_isAllocatorInitialized": answer(True),
+        "_accelerator_isAllocatorInitialized": returns(True),
         "host_memory_stats_as_nested_dict": lambda machine: {},
         "memory_snapshot": lambda machine, *args, **kwargs: [],
-        "device_memory_used": answer(0),
-        "get_per_process_memory_fraction": answer(1.0),
-        "get_allocator_backend": answer("native"),
-        "list_gpu_processes": answer("no processes are running"),
+        "device_memory_used": returns(0),
+        "get_per_process_memory_fraction": returns(1.0),
+        "get_allocator_backend": returns("native"),
+        "list_gpu_processes": returns("no processes are running"),
     }
     targets = (torch.cuda, torch.cuda.memory, BINDINGS)
-    yield from instead(targets, functions, "There is no allocator to ask.", kind="cuda")
+    yield from replace_functions(targets, functions, "There is no allocator to ask.", kind="cuda")
 
 
 def _usage(machine: Machine, device: DeviceLike | None) -> Usage:

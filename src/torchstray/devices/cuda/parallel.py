@@ -9,10 +9,10 @@ from torch.nn.parallel import comm
 
 from torchstray.compat import internals
 from torchstray.compat.patching import Patch
+from torchstray.devices.backend import Function
 from torchstray.devices.events import Operand
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import DeviceLike, Machine
-from torchstray.devices.stand_ins import answer, instead
+from torchstray.devices.replacing import replace_functions, returns
 
 
 def patches() -> Iterator[Patch]:
@@ -22,10 +22,10 @@ def patches() -> Iterator[Patch]:
         "scatter": _scatter,
         "gather": _gather,
     }
-    yield from instead((comm,), functions, "They are written in C++.", kind="cuda")
-    yield from instead(
+    yield from replace_functions((comm,), functions, "They are written in C++.", kind="cuda")
+    yield from replace_functions(
         (torch.cuda.nccl,),
-        {"is_available": answer(False)},
+        {"is_available": returns(False)},
         "Without NCCL, sums use plain copies.",
         kind="cuda",
     )

@@ -14,14 +14,14 @@ from torch import Generator, Tensor
 from torchstray.compat.driver import BINDINGS
 from torchstray.compat.frames import frame_beyond_ours
 from torchstray.compat.patching import Patch
-from torchstray.compat.storage import unobserved
-from torchstray.devices import tags
+from torchstray.compat.storage import disable_torch_function
+from torchstray.devices.backend import Function
 from torchstray.devices.cuda.runtime import gpu
 from torchstray.devices.events import Operand
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import DeviceLike, Machine
-from torchstray.devices.stand_ins import around, instead, stand_in_class
-from torchstray.devices.tags import CPU
+from torchstray.devices.replacing import around, replace_functions, simulated_class
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 _REASON = "A GPU's real generator needs the driver."
 _REAL_STATE_BYTES = 16
@@ -97,7 +97,7 @@ def patches(machine: Machine) -> Iterator[Patch]:
     yield Patch(
         torch,
         "Generator",
-        stand_in_class(Generator, _new_generator, instances=Generator, kind="cuda"),
+        simulated_class(Generator, _new_generator, instances=Generator, kind="cuda"),
         _REASON,
     )
     functions: dict[str, Function] = {
@@ -107,7 +107,7 @@ def patches(machine: Machine) -> Iterator[Patch]:
         "current_device": lambda machine: machine.thread.index,
         "_accelerator_getDefaultGenerator": lambda machine, index: torch.cuda.default_generators[index],
     }
-    yield from instead((torch.cuda.random, BINDINGS), functions, _REASON, kind="cuda")
+    yield from replace_functions((torch.cuda.random, BINDINGS), functions, _REASON, kind="cuda")
     yield around(torch.cuda, "manual_seed_all", _manual_seed_all, _REASON, kind="cuda")
     for owner in (torch, torch.random):
         yield around(owner, "set_rng_state", _set_cpu_state, "The CPU may catch up with a GPU.", kind="cuda")
@@ -144,7 +144,7 @@ def _check_state(machine: Machine, state: object) -> None:
 
 def _rejoin(machine: Machine) -> None:
     own = machine.part(_OwnGenerators)
-    with unobserved():
+    with disable_torch_function():
         for device, generator in list(own.items()):
             if torch.equal(generator.get_state(), torch.default_generator.get_state()):
                 del own[device]

@@ -13,11 +13,11 @@ from torchstray.compat.driver import BINDINGS
 from torchstray.compat.frames import frame_beyond_ours
 from torchstray.compat.patching import Patch
 from torchstray.devices import machine as machines
+from torchstray.devices.backend import Function
 from torchstray.devices.cuda.card import Card, Slot
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import DeviceLike, Machine
-from torchstray.devices.stand_ins import answer, around_internal, instead
+from torchstray.devices.replacing import around_internal, replace_functions, returns
 
 _NO_DRIVER = "There is no driver to ask."
 _CUDA_VERSION = "12.8"
@@ -30,14 +30,14 @@ def patches() -> Iterator[Patch]:
         ((torch.cuda, torch.cuda.random), _DEVICES),
         ((torch.cuda,), _PROPERTIES),
         ((BINDINGS,), _BINDINGS),
-        ((torch.accelerator,), {"get_device_capability": answer({"supported_dtypes": set(_DTYPES)})}),
+        ((torch.accelerator,), {"get_device_capability": returns({"supported_dtypes": set(_DTYPES)})}),
         ((torch.backends.cuda,), _BACKEND),
         ((torch.backends.cudnn,), _CUDNN),
-        ((torch.cuda.nvtx,), dict.fromkeys(("range_push", "range_pop", "range_start"), answer(0))),
-        ((torch.cuda.nvtx,), dict.fromkeys(("range_end", "mark"), answer(None))),
-        ((torch.cuda.profiler,), dict.fromkeys(("start", "stop"), answer(None))),
+        ((torch.cuda.nvtx,), dict.fromkeys(("range_push", "range_pop", "range_start"), returns(0))),
+        ((torch.cuda.nvtx,), dict.fromkeys(("range_end", "mark"), returns(None))),
+        ((torch.cuda.profiler,), dict.fromkeys(("start", "stop"), returns(None))),
     ):
-        yield from instead(targets, functions, _NO_DRIVER, kind="cuda")
+        yield from replace_functions(targets, functions, _NO_DRIVER, kind="cuda")
     yield around_internal(internals.CUDA_LAZY_INIT, _lazy_init, kind="cuda")
     yield around_internal(internals.USE_MATH_ATTENTION, _use_math_attention, kind="cuda")
     flag = internals.CUDA_INITIALIZED
@@ -131,7 +131,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 _DEVICES: dict[str, Function] = {
-    "is_available": answer(True),
+    "is_available": returns(True),
     "device_count": lambda machine: len(machine.devices),
     "current_device": _current_device,
     "set_device": _set_device,
@@ -141,9 +141,9 @@ _DEVICES: dict[str, Function] = {
     "is_initialized": lambda machine: machine.is_initialized,
     "_is_in_bad_fork": lambda machine: machine.is_bad_fork,
     "synchronize": _synchronize,
-    "is_current_stream_capturing": answer(False),
-    "get_sync_debug_mode": answer(0),
-    **dict.fromkeys(("set_sync_debug_mode", "ipc_collect", "_sleep"), answer(None)),
+    "is_current_stream_capturing": returns(False),
+    "get_sync_debug_mode": returns(0),
+    **dict.fromkeys(("set_sync_debug_mode", "ipc_collect", "_sleep"), returns(None)),
 }
 _PROPERTIES: dict[str, Function] = {
     "get_device_properties": _properties,
@@ -151,16 +151,16 @@ _PROPERTIES: dict[str, Function] = {
     "can_device_access_peer": lambda machine, device, peer_device: (
         gpu(machine, device) is not gpu(machine, peer_device)
     ),
-    **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), answer(0)),
+    **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), returns(0)),
 }
 _BINDINGS: dict[str, Function] = {
     "_cuda_getDeviceCount": _DEVICES["device_count"],
     "_cuda_getDevice": _current_device,
     "_cuda_setDevice": _set_device,
-    "_cuda_isCurrentStreamCapturing": answer(False),
-    "_cuda_clearCublasWorkspaces": answer(None),
-    "_get_accelerator": answer(torch.device("cuda")),
-    "_accelerator_getAccelerator": answer(torch.device("cuda")),
+    "_cuda_isCurrentStreamCapturing": returns(False),
+    "_cuda_clearCublasWorkspaces": returns(None),
+    "_get_accelerator": returns(torch.device("cuda")),
+    "_accelerator_getAccelerator": returns(torch.device("cuda")),
     "_accelerator_getDeviceIndex": _current_device,
     "_accelerator_setDeviceIndex": _set_device,
     "_accelerator_exchangeDevice": _exchange_device,
@@ -168,15 +168,15 @@ _BINDINGS: dict[str, Function] = {
     "_accelerator_synchronizeDevice": _synchronize,
 }
 _BACKEND: dict[str, Function] = {
-    "is_built": answer(True),
+    "is_built": returns(True),
     # A program that is told yes may call the kernel by its private name, and the CPU has none of them.
     **dict.fromkeys(
-        ("can_use_flash_attention", "can_use_efficient_attention", "can_use_cudnn_attention"), answer(False)
+        ("can_use_flash_attention", "can_use_efficient_attention", "can_use_cudnn_attention"), returns(False)
     ),
 }
 _CUDNN: dict[str, Function] = {
-    "is_available": answer(True),
-    "version": answer(_CUDNN_VERSION),
+    "is_available": returns(True),
+    "version": returns(_CUDNN_VERSION),
     # Otherwise recurrent layers would have cuDNN flatten their weights.
-    "is_acceptable": answer(False),
+    "is_acceptable": returns(False),
 }

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from torchstray.compat.driver import BINDINGS
 from torchstray.compat.patching import Patch
-from torchstray.devices import tags
+from torchstray.devices.backend import Function
 from torchstray.devices.cuda.runtime import gpu
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import DeviceLike, Machine
-from torchstray.devices.stand_ins import answer, instead, stand_in_class
+from torchstray.devices.replacing import replace_functions, returns, simulated_class
+from torchstray.state import tags
 
 _REASON = "A real stream or event needs the driver."
 _CUDA_DEVICE_TYPE = 1
@@ -116,13 +116,13 @@ def patches() -> Iterator[Patch]:
         "_accelerator_getStream": _current_stream,
         "_accelerator_setStream": _set_stream,
     }
-    yield from instead((torch.cuda, BINDINGS), functions, _REASON, kind="cuda")
-    yield from instead((Tensor,), {"record_stream": answer(None)}, _REASON, kind="cuda")
+    yield from replace_functions((torch.cuda, BINDINGS), functions, _REASON, kind="cuda")
+    yield from replace_functions((Tensor,), {"record_stream": returns(None)}, _REASON, kind="cuda")
 
 
 def _class(owner: Any, name: str, make: Function, instances: type) -> Patch:
     return Patch(
-        owner, name, stand_in_class(getattr(owner, name), make, instances=instances, kind="cuda"), _REASON
+        owner, name, simulated_class(getattr(owner, name), make, instances=instances, kind="cuda"), _REASON
     )
 
 

@@ -1,7 +1,7 @@
 """The torch functions that do not simply run where their operands are."""
 
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.handlers import aliases, factories, host_arguments, moves, queries
-from torchstray.devices.kind import Function, Handler
 
 
 def common_handlers() -> dict[Function, Handler]:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstray.compat.storage import unobserved
-from torchstray.devices import tags
+from torchstray.compat.storage import disable_torch_function
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import run, run_with
 from torchstray.devices.events import Operand
-from torchstray.devices.handlers.moves import arrive
-from torchstray.devices.kind import Function, Handler
+from torchstray.devices.handlers.moves import finish_transfer
 from torchstray.devices.machine import Machine
-from torchstray.devices.tags import CPU
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 
 def handlers() -> dict[Function, Handler]:
@@ -27,10 +27,10 @@ def aliased(
     found = machine.locate(source)
     if found.type == device.type or "meta" in (found.type, device.type) or _is_only_presumed(machine, source):
         return source
-    with unobserved():
+    with disable_torch_function():
         error = _wrong_options(dtype, device, source.dtype, found)
         machine.refuse_operand(error, operation, Operand(source, found), device)
-        return arrive(machine, operation, source, None, device)
+        return finish_transfer(machine, operation, source, None, device)
 
 
 def _new(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,7 +42,7 @@ def _new(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _is_only_presumed(machine: Machine, tensor: Tensor) -> bool:
-    return machine.thread.presumed is not None and tags.tag_of(tensor) is None
+    return machine.thread.backward_device is not None and tags.tag_of(tensor) is None
 
 
 def _wrong_options(

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.function_modes import default_device, factories
-from torchstray.devices import tags
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import name_of, run, run_on, tensors_in
-from torchstray.devices.handlers.moves import arrive
-from torchstray.devices.kind import Function, Handler
+from torchstray.devices.handlers.moves import finish_transfer
 from torchstray.devices.machine import Machine
-from torchstray.devices.tags import CPU
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 _CONVERTERS: tuple[Function, ...] = (torch.tensor, torch.as_tensor, torch.asarray)
 _SPARSE_FACTORIES: tuple[Function, ...] = (
@@ -88,13 +88,13 @@ def _convert(
     if isinstance(data, Tensor):
         if machine.locate(data) is device:
             return run_on(machine, device, func, args, kwargs)
-        return arrive(machine, name_of(func), data, func(*args, **kwargs), device)
+        return finish_transfer(machine, name_of(func), data, func(*args, **kwargs), device)
     if device is CPU:
         return run_on(machine, CPU, func, args, kwargs)
     # As on real hardware, the values are put together on the CPU and then uploaded.
     staged = func(*args, **kwargs)
     tags.tag_new(staged, CPU)
-    return _as_leaf_like(staged, arrive(machine, name_of(func), staged.detach(), None, device))
+    return _as_leaf_like(staged, finish_transfer(machine, name_of(func), staged.detach(), None, device))
 
 
 def _sparse(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,7 +104,7 @@ def _sparse(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dic
 
     def moved(value: Any) -> Any:
         if isinstance(value, Tensor) and backing_storages(value) and machine.locate(value) is not device:
-            return arrive(machine, name_of(func), value, None, device)
+            return finish_transfer(machine, name_of(func), value, None, device)
         return value
 
     if device.type != "meta":

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.operators import SHAPES_AS_TENSORS, pack_padded_sequence, pad_packed_sequence
-from torchstray.devices import tags
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import name_of, run, run_on, run_with, tensors_in
 from torchstray.devices.events import Operand
 from torchstray.devices.handlers.moves import report_copy, type_name
-from torchstray.devices.kind import Function, Handler
 from torchstray.devices.machine import Machine
-from torchstray.devices.tags import CPU
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from torchstray.compat.backing import backing_storages, unshare_parts
 from torchstray.compat.operators import foreach_copy_
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 from torchstray.device_names import KINDS
-from torchstray.devices import tags
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import compute, name_of, run, run_on, run_with, tensors_in
 from torchstray.devices.events import Operand
-from torchstray.devices.kind import Function, Handler
 from torchstray.devices.machine import Machine
-from torchstray.devices.tags import CPU
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 _ATEN = torch.ops.aten
 # Graphs from `torch.export` and `torch.fx` call these in place of `Tensor.to`.
@@ -40,7 +40,7 @@ def handlers() -> dict[Function, Handler]:
     }
 
 
-def arrive(
+def finish_transfer(
     machine: Machine, operation: str, source: Tensor, converted: Tensor | None, device: torch.device
 ) -> Tensor:
     """Finish moving `source` to another device. `converted` is what the same call gives on the CPU."""
@@ -59,7 +59,7 @@ def arrive(
 
 def type_name(tensor: Tensor, device: torch.device) -> str:
     """What `tensor.type()` gives on `device`."""
-    with unobserved():
+    with disable_torch_function():
         name = tensor.type()
     return name if device.type in ("cpu", "meta") else name.replace("torch.", f"torch.{device.type}.", 1)
 
@@ -77,7 +77,7 @@ def _separated(source: Tensor, converted: Tensor | None, device: torch.device) -
 
 def _unshare_gradients(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
     """The backward of a move within the CPU copies nothing, and one storage cannot be on two devices."""
-    with unobserved():
+    with disable_torch_function():
         return tuple(None if gradient is None else gradient.clone() for gradient in gradients)
 
 
@@ -88,7 +88,7 @@ def _move(
     if device.type == "meta":
         return convert(device)
     if machine.locate(source) is not device:
-        return arrive(machine, name_of(func), source, convert(CPU), device)
+        return finish_transfer(machine, name_of(func), source, convert(CPU), device)
     result = convert(CPU)
     if result is not source and tags.tag_new(result, device):
         if device is CPU:
@@ -115,7 +115,7 @@ def _to(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[st
 def _to_by_operator(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     wanted = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.device)), None)
     # During backward it is a dispatch mode that calls them, with real devices.
-    if wanted is None or (machine.thread.presumed is not None and wanted == CPU):
+    if wanted is None or (machine.thread.backward_device is not None and wanted == CPU):
         return run(machine, func, args, kwargs)
 
     def convert(real: torch.device) -> Any:

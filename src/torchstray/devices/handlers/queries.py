@@ -8,12 +8,12 @@ from torch import Tensor
 
 from torchstray.compat.backing import untyped_storage
 from torchstray.compat.function_modes import parse_to, tensor_properties
-from torchstray.devices import tags
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import natively
 from torchstray.devices.events import Mismatch, Operand
-from torchstray.devices.kind import Function, Handler
 from torchstray.devices.machine import Machine
-from torchstray.devices.tags import CPU
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 _METADATA = [
     "size",
@@ -106,7 +106,7 @@ def tag_gradient(machine: Machine, grad: Tensor, owner: Tensor) -> None:
             return tags.tag_storage(untyped_storage(grad), untyped_storage(owner).__dict__[machine.key])
         except (KeyError, RuntimeError):
             pass
-    if (device := tags.tag_of(owner)) or machine.thread.presumed is None:
+    if (device := tags.tag_of(owner)) or machine.thread.backward_device is None:
         tags.tag(grad, device or CPU)
     return None
 
@@ -117,7 +117,7 @@ def _set_grad(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: d
         return func(tensor, grad)
     owner = Operand(tensor, machine.locate(tensor))
     given = Operand(grad, machine.locate(grad))
-    unknown = machine.thread.presumed is not None and None in (tags.tag_of(tensor), tags.tag_of(grad))
+    unknown = machine.thread.backward_device is not None and None in (tags.tag_of(tensor), tags.tag_of(grad))
     if given.device is not owner.device and not (unknown or tensor.is_meta or grad.is_meta):
         machine.refuse(Mismatch(_wrong_grad(owner, given), "grad", (owner, given), (given,), owner.device))
         grad = grad.clone()

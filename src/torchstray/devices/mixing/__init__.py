@@ -1,5 +1,5 @@
 """What an accelerator does with a call whose operands are on different devices."""
 
-from torchstray.devices.mixing.referee import judge
+from torchstray.devices.mixing.mixed_call import run_mixed_call
 
-__all__ = ["judge"]
+__all__ = ["run_mixed_call"]

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstray.compat.operators import Formal, Operator
-from torchstray.devices.tags import CPU
+from torchstray.compat.operators import Operator, SchemaArgument
+from torchstray.state.tags import CPU
 
 
 @dataclass(frozen=True, eq=False)
 class Argument:
     """A tensor in a call, whose device is known."""
 
-    formal: Formal
+    formal: SchemaArgument
     position: int | None
     """Its index, if it was passed in a list."""
     tensor: Tensor

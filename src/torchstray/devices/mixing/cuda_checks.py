@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from torchstray.compat.operators import Formal, convolves_with_mkldnn
+from torchstray.compat.operators import SchemaArgument, convolves_with_mkldnn
 from torchstray.devices.mixing.calls import Argument, Call, Refusal, Rule, Verdict, agree
 
 _SAME_DEVICE = "Expected all tensors to be on the same device, but "
@@ -29,7 +29,7 @@ def passed_to(method: str, /, **names: str) -> Rule:
     """On a GPU the call goes to another kernel, with these arguments under these names."""
 
     def rule(call: Call) -> Refusal | None:
-        arguments = (replace(a, formal=Formal(names[a.name])) for a in call.only(*names).arguments)
+        arguments = (replace(a, formal=SchemaArgument(names[a.name])) for a in call.only(*names).arguments)
         return generated(method, call.having(arguments))
 
     return rule

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchstray.devices.events import Operand
-from torchstray.devices.tags import CPU
+from torchstray.state.tags import CPU
 
 _NAMES = ("add", "sub", "mul", "div")
 _ARITHMETIC = frozenset(getattr(owner, name) for name in _NAMES for owner in (torch, Tensor))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.patching import Patch
-from torchstray.devices import tags
+from torchstray.devices.backend import Function
 from torchstray.devices.events import Mismatch, Operand
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import around
+from torchstray.devices.replacing import around
+from torchstray.state import tags
 
 
 def checked_set() -> Patch:

@@ -1,9 +1,9 @@
 """XLA as a kind of accelerator."""
 
-from torchstray.devices.kind import Kind
+from torchstray.devices.backend import Backend
 from torchstray.devices.xla import moves, package, sequences
 
-XLA = Kind(
+XLA = Backend(
     name="xla",
     patches=lambda machine: package.patches(),
     missing_device=lambda device: IndexError(

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from torchstray.compat.parameters import can_take_data, set_data
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.events import Mismatch, Operand
-from torchstray.devices.kind import Function, Handler
 from torchstray.devices.machine import Machine
 
 

@@ -11,10 +11,10 @@ import torch
 
 from torchstray.compat.patching import Patch
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.stand_ins import answer
+from torchstray.devices.replacing import returns
 from torchstray.devices.xla import api
 
-_ONE, _ZERO, _NOTHING = answer(1), answer(0), answer(None)
+_ONE, _ZERO, _NOTHING = returns(1), returns(0), returns(None)
 
 _MODULES: dict[str, Mapping[str, object]] = {
     "torch_xla": {
@@ -33,8 +33,8 @@ _MODULES: dict[str, Mapping[str, object]] = {
         **dict.fromkeys(["global_ordinal", "local_ordinal", "process_index", "host_index"], _ZERO),
         **dict.fromkeys(["global_device_count", "local_device_count"], api.device_count),
         **dict.fromkeys(["addressable_device_count", "global_runtime_device_count"], api.device_count),
-        "device_type": answer("TPU"),
-        "is_spmd": answer(False),
+        "device_type": returns("TPU"),
+        "is_spmd": returns(False),
         "initialize_cache": _NOTHING,
     },
     "torch_xla.core": {},
@@ -45,8 +45,8 @@ _MODULES: dict[str, Mapping[str, object]] = {
             ["wait_device_ops", "reduce_gradients", "set_replication", "broadcast_master_param"], _NOTHING
         ),
         "xrt_world_size": _ONE,
-        "is_master_ordinal": answer(True),
-        "xla_device_hw": answer("TPU"),
+        "is_master_ordinal": returns(True),
+        "xla_device_hw": returns("TPU"),
         "xla_device": api.xla_device,
         "get_xla_supported_devices": api.get_xla_supported_devices,
         "is_xla_tensor": api.is_xla_tensor,

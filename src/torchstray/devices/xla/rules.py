@@ -33,7 +33,7 @@ from torchstray.devices.mixing.calls import (
 )
 from torchstray.devices.mixing.cuda_checks import convolution_types
 from torchstray.devices.mixing.functions import FUNCTIONS
-from torchstray.devices.tags import CPU
+from torchstray.state.tags import CPU
 
 _ERRORS = {error.__name__: error for error in (NotImplementedError, IndexError, ValueError, TypeError)}
 _OLDEST_TYPES = ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double")

@@ -3,10 +3,10 @@
 from typing import Any
 
 from torchstray.compat.operators import pack_padded_sequence
-from torchstray.devices import tags
+from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import run_with
-from torchstray.devices.kind import Function, Handler
 from torchstray.devices.machine import Machine
+from torchstray.state import tags
 
 
 def handlers() -> dict[Function, Handler]:

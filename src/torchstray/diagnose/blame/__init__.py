@@ -4,29 +4,29 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from types import FrameType
 
+from torchstray.analysis.history import history_of
+from torchstray.analysis.model_index import memory_of
+from torchstray.analysis.source import is_probe
+from torchstray.analysis.stack import frames, location_of
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.devices.events import Mismatch, Observer, Operand
-from torchstray.devices.tags import site_of
 from torchstray.diagnose.blame.calls import blame_births, blame_generator, blame_outsiders
-from torchstray.diagnose.blame.case import Case
 from torchstray.diagnose.blame.collectives import blame_host_tensor, blame_shared_gpu
+from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.blame.dropped import blame_dropped_move
 from torchstray.diagnose.blame.held import blame_left_on_device, blame_models, blame_optimizers
 from torchstray.diagnose.blame.variables import blame_last_resort, blame_variables
 from torchstray.diagnose.containment import contained
-from torchstray.diagnose.findings import Ledger
-from torchstray.diagnose.history import history_of
-from torchstray.diagnose.inventory import memory_of
-from torchstray.diagnose.source import is_probe
-from torchstray.diagnose.stack import frames, location_of
-from torchstray.diagnose.watches.census import Census
+from torchstray.diagnose.findings import FindingSet
+from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.diagnose.watches.moves import MoveWatch
 from torchstray.report.finding import Finding
 from torchstray.report.text import describe
 from torchstray.rules import Rule
+from torchstray.state.tags import site_of
 
-_INQUIRIES = (
+_EXPLAINERS = (
     blame_shared_gpu,
     blame_dropped_move,
     blame_optimizers,
@@ -44,8 +44,8 @@ _MOST_REMEMBERED = 4096
 class Blame(Observer):
     """Records the cause of each mismatch, and adds it to the device's error as a note."""
 
-    def __init__(self, census: Census, moves: MoveWatch, ledger: Ledger) -> None:
-        self._census = census
+    def __init__(self, live_objects: LiveObjects, moves: MoveWatch, ledger: FindingSet) -> None:
+        self._live_objects = live_objects
         self._moves = moves
         self._ledger = ledger
         self._known: OrderedDict[Hashable, str] = OrderedDict()
@@ -56,7 +56,9 @@ class Blame(Observer):
         key = position, tuple(map(_signature, mismatch.misplaced))
         probing = _is_probing(stack, mismatch.error)
         if key not in self._known:
-            findings = list(Ledger(explain(Case(mismatch, stack, self._census, self._moves))))
+            findings = list(
+                FindingSet(explain(MismatchContext(mismatch, stack, self._live_objects, self._moves)))
+            )
             self._known[key] = "\n\n".join(map(describe, findings))
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.popitem(last=False)
@@ -68,7 +70,7 @@ class Blame(Observer):
             raise mismatch.error
 
 
-def explain(case: Case) -> list[Finding]:
+def explain(case: MismatchContext) -> list[Finding]:
     if case.wants_host:
         return [*blame_dropped_move(case)] or [_not_downloaded(case)]
     if not case.mismatch.misplaced and "generator" in str(case.mismatch.error):
@@ -77,7 +79,7 @@ def explain(case: Case) -> list[Finding]:
         if left := blame_left_on_device(case):
             return left
     findings: list[Finding] = []
-    for inquiry in _INQUIRIES:
+    for inquiry in _EXPLAINERS:
         with contained("tracing a mismatch to its cause"):
             findings += inquiry(case) if case.is_open else ()
     return findings if findings or case.is_excused else [blame_last_resort(case)]
@@ -93,7 +95,7 @@ def _is_probing(stack: list[FrameType], error: Exception) -> bool:
     return False
 
 
-def _not_downloaded(case: Case) -> Finding:
+def _not_downloaded(case: MismatchContext) -> Finding:
     operation = case.mismatch.operation
     return case.error(
         case.used_at,

@@ -7,27 +7,27 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from torchstray.diagnose.blame.case import Case, history_for
-from torchstray.diagnose.findings import as_code, short
-from torchstray.diagnose.history import Birth
-from torchstray.diagnose.inventory import Inventory
-from torchstray.diagnose.source import (
+from torchstray.analysis.history import Creation
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.source import (
     Function,
     function_at,
     own_nodes,
     reads_attribute,
     statement_at,
 )
-from torchstray.diagnose.stack import Phase
-from torchstray.diagnose.strays import subject_of
+from torchstray.analysis.stack import Phase
+from torchstray.analysis.strays import subject_of
+from torchstray.diagnose.blame.context import MismatchContext, history_for
+from torchstray.diagnose.findings import as_code, format_location
 from torchstray.diagnose.untrained import built_in_forward
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule
 from torchstray.state.contents import ATOMS
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
 
 
-def blame_births(case: Case) -> Iterator[Finding]:
+def blame_births(case: MismatchContext) -> Iterator[Finding]:
     computing = [birth for birth in case.births if birth.phase.is_computing]
     for birth in computing:
         in_layer = birth.phase is Phase.CONSTRUCTING_IN_FORWARD
@@ -39,7 +39,7 @@ def blame_births(case: Case) -> Iterator[Finding]:
     case.births = [birth for birth in case.births if birth not in computing]
 
 
-def made_by_a_call(case: Case, birth: Birth) -> Finding:
+def made_by_a_call(case: MismatchContext, birth: Creation) -> Finding:
     if stale := stale_device(case, birth.site):
         return stale
     if birth.operation == "cpu":
@@ -71,7 +71,7 @@ def _is_memoised(site: Location | None) -> bool:
     return function is not None and any("cache" in ast.unparse(each) for each in function.decorator_list)
 
 
-def _with_device(birth: Birth) -> str:
+def _with_device(birth: Creation) -> str:
     """The call that made the tensor, with a device that its function can see."""
     statement, function = statement_at(birth.site), function_at(birth.site)
     device = _device_in(function) if function else "x.device"
@@ -100,7 +100,7 @@ def _device_in(function: Function) -> str:
     return "next(self.parameters()).device" if "self" in arguments else "x.device"
 
 
-def stale_device(case: Case, site: Location | None) -> Finding | None:
+def stale_device(case: MismatchContext, site: Location | None) -> Finding | None:
     """A running module that remembers the old device, in a function that reads it."""
     for module, name, origin in _attributes_read(case, site, lambda value: _names_device(value, case.source)):
         return case.error(
@@ -108,13 +108,13 @@ def stale_device(case: Case, site: Location | None) -> Finding | None:
             rule=Rule.STALE_DEVICE,
             message=f"`{name}` of {type(module).__name__} still says {case.source}, not {case.target}",
             path=case.path_of(module, name),
-            detail=f"A move does not update it, so the tensor at {short(site)} lands there.",
+            detail=f"A move does not update it, so the tensor at {format_location(site)} lands there.",
             help=f"@property\ndef {name}(self):\n    return next(self.parameters()).device",
         )
     return None
 
 
-def blame_generator(case: Case) -> Finding:
+def blame_generator(case: MismatchContext) -> Finding:
     found = _attributes_read(case, case.used_at, lambda value: isinstance(value, torch.Generator))
     path, origin = next(((case.path_of(module, name), at) for module, name, at in found), (None, None))
     subject = f"the generator `{path}`" if path else "a generator"
@@ -128,10 +128,10 @@ def blame_generator(case: Case) -> Finding:
     )
 
 
-def blame_outsiders(case: Case) -> Iterator[Finding]:
+def blame_outsiders(case: MismatchContext) -> Iterator[Finding]:
     """A tensor in what a module refers to without owning it, such as a replay buffer or a trainer."""
     for module, name, origin in _attributes_read(case, case.used_at, lambda value: type(value) not in ATOMS):
-        contents = Inventory(vars(module)[name])
+        contents = ModelIndex(vars(module)[name])
         for memory in case.suspects():
             for holding in contents.holding(memory)[:1]:
                 case.close(memory)
@@ -147,15 +147,15 @@ def blame_outsiders(case: Case) -> Iterator[Finding]:
 
 
 def _attributes_read(
-    case: Case, site: Location | None, matches: Callable[[object], bool]
+    case: MismatchContext, site: Location | None, matches: Callable[[object], bool]
 ) -> Iterator[tuple[nn.Module, str, Location | None]]:
     """Those of the running modules that the function at `site` reads, each with the line that sets it."""
     function = function_at(site)
     for module in reversed(case.running_modules):
         for name, value in vars(module).items():
             if matches(value) and reads_attribute(function, name):
-                inventory = Inventory(module)
-                holding = Holding(value, inventory.modules[0], Slot.ATTRIBUTE, name, False)
+                inventory = ModelIndex(module)
+                holding = Reference(value, inventory.modules[0], ReferenceKind.ATTRIBUTE, name, False)
                 yield module, name, inventory.origins.of(holding).location
 
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
+from torchstray.analysis.source import names_read_at
+from torchstray.analysis.stack import is_installed, location_of, variables_of
 from torchstray.devices.events import CollectiveMismatch
-from torchstray.devices.tags import site_of
-from torchstray.diagnose.blame.case import Case
-from torchstray.diagnose.source import names_read_at
-from torchstray.diagnose.stack import is_installed, location_of, variables_of
+from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule
+from torchstray.state.tags import site_of
 
 _OWN_GPU = 'torch.cuda.set_device(local_rank)  # first of all; from then on, "cuda" is this rank\'s own GPU'
 
 
-def blame_shared_gpu(case: Case) -> Iterator[Finding]:
+def blame_shared_gpu(case: MismatchContext) -> Iterator[Finding]:
     """Whatever holds the tensor, the fault is in the choice of its GPU."""
     mismatch = case.mismatch
     if not isinstance(mismatch, CollectiveMismatch) or case.source.type == "cpu":
@@ -33,7 +33,7 @@ def blame_shared_gpu(case: Case) -> Iterator[Finding]:
     )
 
 
-def blame_host_tensor(case: Case) -> Iterator[Finding]:
+def blame_host_tensor(case: MismatchContext) -> Iterator[Finding]:
     """One that no model holds, such as a metric that was made for the collective."""
     if not isinstance(case.mismatch, CollectiveMismatch):
         return
@@ -49,18 +49,18 @@ def blame_host_tensor(case: Case) -> Iterator[Finding]:
     )
 
 
-def _close(case: Case) -> None:
+def _close(case: MismatchContext) -> None:
     for memory in case.suspects():
         case.close(memory)
     case.births = []
 
 
-def _origin(case: Case) -> Location | None:
+def _origin(case: MismatchContext) -> Location | None:
     site = site_of(case.mismatch.misplaced[0].tensor)
     return site if site and not is_installed(site.file) else case.used_at
 
 
-def _variable(case: Case) -> str | None:
+def _variable(case: MismatchContext) -> str | None:
     tensor = case.mismatch.misplaced[0].tensor
     for frame in reversed(case.user_frames):
         if location_of(frame) == case.used_at:

@@ -3,17 +3,17 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.diagnose.blame.case import Case, history_for
-from torchstray.diagnose.source import (
+from torchstray.analysis.source import (
     dropped_move_at,
     enclosing,
     statement_at,
 )
+from torchstray.diagnose.blame.context import MismatchContext, history_for
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule
 
 
-def blame_dropped_move(case: Case) -> Iterator[Finding]:
+def blame_dropped_move(case: MismatchContext) -> Iterator[Finding]:
     for memory in case.suspects():
         site = history_for(memory).dropped_move
         match dropped_move_at(site):

@@ -7,28 +7,28 @@ from dataclasses import replace
 from torch import nn
 from torch.optim import Optimizer
 
+from torchstray.analysis.history import Creation, history_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.stack import Phase, receivers, variables_of
+from torchstray.analysis.strays import MOVE_METHODS, find_strays, stray_around
 from torchstray.compat.modules import CALL_CODE
-from torchstray.devices.tags import device_of, site_of
 from torchstray.diagnose.blame.calls import made_by_a_call
-from torchstray.diagnose.blame.case import Case, history_for
+from torchstray.diagnose.blame.context import MismatchContext, history_for
 from torchstray.diagnose.blame.variables import blame_captured_layer, variable_for
-from torchstray.diagnose.findings import finding_at, finding_for, the
-from torchstray.diagnose.history import Birth, history_of
-from torchstray.diagnose.inventory import Inventory
+from torchstray.diagnose.findings import describe_change, finding_at, finding_for
 from torchstray.diagnose.meta import leftover
-from torchstray.diagnose.stack import Phase, receivers, variables_of
-from torchstray.diagnose.strays import MOVE_METHODS, find_strays, stray_around
 from torchstray.diagnose.untrained import built_in_forward, state_left_behind
-from torchstray.diagnose.watches.census import tensors_in
+from torchstray.diagnose.watches.live_objects import tensors_in
 from torchstray.report.finding import Finding, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.tags import device_of, site_of
 
 
-def blame_optimizers(case: Case) -> Iterator[Finding]:
+def blame_optimizers(case: MismatchContext) -> Iterator[Finding]:
     for optimizer in receivers(case.stack, Optimizer):
-        state, move = Inventory(vars(optimizer).get("state")), case.moves.last
-        site = move.site if move else case.census.optimizers.site_of(optimizer)
+        state, move = ModelIndex(vars(optimizer).get("state")), case.moves.last
+        site = move.site if move else case.live_objects.optimizers.site_of(optimizer)
         # After `model.cpu()`, it is the state on the device that is out of place.
         has_left = case.target not in map(device_of, tensors_in(optimizer))
         old, new = (case.target, case.source) if has_left else (case.source, case.target)
@@ -44,7 +44,7 @@ def blame_optimizers(case: Case) -> Iterator[Finding]:
                 yield state_left_behind(site or case.used_at, Severity.ERROR, fate, **case.evidence)
 
 
-def _made_for_state(case: Case, birth: Birth) -> Finding:
+def _made_for_state(case: MismatchContext, birth: Creation) -> Finding:
     return case.error(
         birth.site,
         rule=Rule.STALE_OPTIMIZER,
@@ -53,7 +53,7 @@ def _made_for_state(case: Case, birth: Birth) -> Finding:
     )
 
 
-def blame_models(case: Case) -> Iterator[Finding]:
+def blame_models(case: MismatchContext) -> Iterator[Finding]:
     for model in case.models():
         for memory in case.suspects():
             holdings = [
@@ -69,14 +69,14 @@ def blame_models(case: Case) -> Iterator[Finding]:
             return
 
 
-def blame_left_on_device(case: Case) -> list[Finding]:
+def blame_left_on_device(case: MismatchContext) -> list[Finding]:
     """After `model.cpu()` the weights and the inputs are right to be there, and a stray is wrong."""
     model = next(case.models(), None) if case.running_modules and case.source.type == "cpu" else None
     if model is None or case.moves.last_of(model.root) is None:
         return []
     call = next((frame for frame in reversed(case.stack) if frame.f_code is CALL_CODE), None)
     variables = variables_of(call) if call else {}
-    inputs = Inventory([variables.get("args"), variables.get("kwargs")]).tensors
+    inputs = ModelIndex([variables.get("args"), variables.get("kwargs")]).tensors
     if any(device_of(holding.value) == case.target for holding in (*model.registered, *inputs)):
         return []
     left = [stray for stray in find_strays(model) if case.target in map(device_of, stray.tensors)]
@@ -88,14 +88,14 @@ def blame_left_on_device(case: Case) -> list[Finding]:
     ]
 
 
-def _is_passing_through(model: Inventory, holding: Holding) -> bool:
+def _is_passing_through(model: ModelIndex, holding: Reference) -> bool:
     """An input that `forward` also keeps in an attribute is still the caller's to move."""
     births = history_of(holding.value).births
     came_from_outside = bool(births) and all(birth.phase is Phase.OUTSIDE for birth in births)
     return came_from_outside and not holding.registered and model.origins.of(holding).is_cache
 
 
-def _blame_holding(case: Case, model: Inventory, holding: Holding) -> Finding:
+def _blame_holding(case: MismatchContext, model: ModelIndex, holding: Reference) -> Finding:
     if case.source.type == "meta":
         return leftover(model, holding, "is still on meta, and has no values", **case.evidence)
     move = case.moves.last_of(model.root)
@@ -110,7 +110,7 @@ def _blame_holding(case: Case, model: Inventory, holding: Holding) -> Finding:
         return _blame_registered(case, model, holding)
     if (
         since_move
-        and (holding.registered or holding.slot is not Slot.MEMO)
+        and (holding.registered or holding.slot is not ReferenceKind.MEMO)
         and len(since_move) == len(births)
     ):
         return replace(made_by_a_call(case, since_move[0]), path=holding.path)
@@ -121,7 +121,7 @@ def _blame_holding(case: Case, model: Inventory, holding: Holding) -> Finding:
     return finding_for(stray_around(model, holding), Severity.ERROR, fate, **case.evidence)
 
 
-def _blame_registered(case: Case, model: Inventory, holding: Holding) -> Finding:
+def _blame_registered(case: MismatchContext, model: ModelIndex, holding: Reference) -> Finding:
     """A move would have carried it, so there was none, or it came too early, or it was cut short."""
     if bypass := bypassing_override(model, holding, f"stayed on {case.source}", **case.evidence):
         return bypass
@@ -133,14 +133,14 @@ def _blame_registered(case: Case, model: Inventory, holding: Holding) -> Finding
         return captured
     variable = variable_for(case, model.root) or "model"
     move = case.moves.last_of(model.root)
-    made_at = case.census.modules.site_of(part.value) if isinstance(part.value, nn.Module) else None
+    made_at = case.live_objects.modules.site_of(part.value) if isinstance(part.value, nn.Module) else None
     if part.parent is None:
         name, detail = f"`{variable}` ({model.name})", f"It was not moved to {case.target} before this call."
         remedy = f"{variable}.to(device)"
     else:
         name, remedy = f"`{part.path}`", f"{variable}.to(device)  # after its last change"
         detail = f"The rest of {model.name} is on {case.target}."
-        detail += f" This part was set or moved after {the('move', move.site)}." if move else ""
+        detail += f" This part was set or moved after {describe_change('move', move.site)}." if move else ""
     return finding_at(
         (move.site if move and part.parent is None else None)
         or made_at
@@ -156,7 +156,9 @@ def _blame_registered(case: Case, model: Inventory, holding: Holding) -> Finding
     )
 
 
-def bypassing_override(model: Inventory, holding: Holding, fate: str, **evidence: object) -> Finding | None:
+def bypassing_override(
+    model: ModelIndex, holding: Reference, fate: str, **evidence: object
+) -> Finding | None:
     """Blame a `to` or `cuda` above a registered tensor that never hands over to `nn.Module`'s."""
     for step in reversed(list(holding.lineage())[1:]):
         methods = model.origins.source_of(step.value).methods

@@ -6,29 +6,29 @@ from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 
 from torch import Tensor, nn
 
-from torchstray.compat.frames import is_internal
-from torchstray.compat.modules import CALL_CODE
-from torchstray.devices.tags import site_of
-from torchstray.diagnose.blame.calls import stale_device
-from torchstray.diagnose.blame.case import Case
-from torchstray.diagnose.classes import source_of
-from torchstray.diagnose.findings import CONSTANT, as_code
-from torchstray.diagnose.inventory import Inventory
-from torchstray.diagnose.source import (
+from torchstray.analysis.classes import source_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.source import (
     binding_of,
     defaulted_arguments,
     first_assignment,
     names_read_at,
     outer_binding,
 )
-from torchstray.diagnose.stack import is_installed, location_of, variables_of
-from torchstray.diagnose.strays import rule_for_holder, subject_of
+from torchstray.analysis.stack import is_installed, location_of, variables_of
+from torchstray.analysis.strays import rule_for_holder, subject_of
+from torchstray.compat.frames import is_internal
+from torchstray.compat.modules import CALL_CODE
+from torchstray.diagnose.blame.calls import stale_device
+from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.diagnose.findings import CONSTANT, as_code
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule
-from torchstray.state.holding import Holding, Slot
+from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.tags import site_of
 
 
-def blame_variables(case: Case) -> Iterator[Finding]:
+def blame_variables(case: MismatchContext) -> Iterator[Finding]:
     for frame, names in _searches(case):
         variables = variables_of(frame)
         for name in dict.fromkeys(names):
@@ -41,7 +41,7 @@ def blame_variables(case: Case) -> Iterator[Finding]:
                 yield from _blame_variable(case, frame, name, value)
 
 
-def _searches(case: Case) -> Iterator[tuple[FrameType, list[str]]]:
+def _searches(case: MismatchContext) -> Iterator[tuple[FrameType, list[str]]]:
     """An input as its caller names it, then what the model's code captures, and only then the rest."""
     own = [frame for frame in case.user_frames if not is_installed(frame.f_code.co_filename)]
     for frame in own:
@@ -57,8 +57,8 @@ def _all_names(frame: FrameType) -> list[str]:
     return [*frame.f_code.co_names, *frame.f_code.co_freevars, *frame.f_code.co_varnames]
 
 
-def _blame_variable(case: Case, frame: FrameType, name: str, value: object) -> Iterator[Finding]:
-    contents, here = Inventory(_parts_named_in(frame, value)), location_of(frame)
+def _blame_variable(case: MismatchContext, frame: FrameType, name: str, value: object) -> Iterator[Finding]:
+    contents, here = ModelIndex(_parts_named_in(frame, value)), location_of(frame)
     for memory in case.suspects():
         for holding in contents.holding(memory)[:1]:
             case.close(memory)
@@ -68,7 +68,7 @@ def _blame_variable(case: Case, frame: FrameType, name: str, value: object) -> I
             made_at = None if made_at and is_internal(made_at.file) else made_at
             if _is_captured(case, frame, name):
                 yield _captured(case, path, made_at or _definition(name, value, subject, here), subject)
-            elif any(step.slot not in (Slot.ROOT, Slot.ITEM) for step in holding.lineage()):
+            elif any(step.slot not in (ReferenceKind.ROOT, ReferenceKind.ITEM) for step in holding.lineage()):
                 holder = name if contents.root is value else None
                 yield stale_device(case, here) or _never_moved(case, path, made_at or here, holder)
             else:
@@ -84,7 +84,7 @@ def _parts_named_in(frame: FrameType, value: object) -> object:
     return SimpleNamespace(**read)
 
 
-def _definition(name: str, value: object, holding: Holding, here: Location) -> Location | None:
+def _definition(name: str, value: object, holding: Reference, here: Location) -> Location | None:
     """For a tensor that is older than the simulation, which has only the source to go by."""
     attribute = next(
         (str(step.key) for step in holding.lineage() if step.parent and not step.parent.parent), ""
@@ -102,18 +102,18 @@ def _definition(name: str, value: object, holding: Holding, here: Location) -> L
     return outer_binding(name, here)
 
 
-def _is_captured(case: Case, frame: FrameType, name: str) -> bool:
+def _is_captured(case: MismatchContext, frame: FrameType, name: str) -> bool:
     """Whether a module's code reads it from a global, a closure or a default, and not from its caller."""
     return _is_in_a_call(case, frame) and (
         name not in frame.f_code.co_varnames or name in defaulted_arguments(location_of(frame))
     )
 
 
-def _is_in_a_call(case: Case, frame: FrameType) -> bool:
+def _is_in_a_call(case: MismatchContext, frame: FrameType) -> bool:
     return any(outer.f_code is CALL_CODE for outer in case.stack[case.stack.index(frame) :])
 
 
-def _captured(case: Case, path: str, location: Location | None, subject: Holding) -> Finding:
+def _captured(case: MismatchContext, path: str, location: Location | None, subject: Reference) -> Finding:
     is_tensor = isinstance(subject.value, Tensor)
     moved = f"{path}.to(x.device)" if is_tensor else f"torchstray.move({path}, x.device)"
     return case.error(
@@ -126,7 +126,9 @@ def _captured(case: Case, path: str, location: Location | None, subject: Holding
     )
 
 
-def _never_moved(case: Case, path: str, location: Location | None, holder: str | None = None) -> Finding:
+def _never_moved(
+    case: MismatchContext, path: str, location: Location | None, holder: str | None = None
+) -> Finding:
     """`holder` is the variable of an object that has the tensor in an attribute."""
     is_whole = holder not in (None, "self")
     missed = "what other objects hold" if holder else "its inputs and targets"
@@ -140,7 +142,7 @@ def _never_moved(case: Case, path: str, location: Location | None, holder: str |
     )
 
 
-def blame_last_resort(case: Case) -> Finding:
+def blame_last_resort(case: MismatchContext) -> Finding:
     sites = [
         *(birth.site for birth in case.births),
         *(site_of(each.tensor) for each in case.mismatch.misplaced),
@@ -153,7 +155,7 @@ def blame_last_resort(case: Case) -> Finding:
     )
 
 
-def variable_for(case: Case, value: object) -> str | None:
+def variable_for(case: MismatchContext, value: object) -> str | None:
     """What the program calls it: a variable, or else a way to it from one, such as `agent.target`."""
     own = [frame for frame in case.user_frames if not is_installed(frame.f_code.co_filename)]
     variables = [pair for frame in own for pair in variables_of(frame).items()]
@@ -163,20 +165,20 @@ def variable_for(case: Case, value: object) -> str | None:
         as_code(name, holding.path)
         for frame in reversed(own)
         for name in names_read_at(location_of(frame))
-        for holding in Inventory(variables_of(frame).get(name, frame.f_globals.get(name))).modules
+        for holding in ModelIndex(variables_of(frame).get(name, frame.f_globals.get(name))).modules
         if holding.value is value
     )
     return next((path for path in paths if path != "self"), None)
 
 
-def blame_captured_layer(case: Case, layer: nn.Module) -> Finding | None:
+def blame_captured_layer(case: MismatchContext, layer: nn.Module) -> Finding | None:
     """One that a module calls through a global or a closure."""
     for frame in case.user_frames:
         variables = frame.f_globals | variables_of(frame)
         for name in names_read_at(here := location_of(frame)):
             if variables.get(name) is layer and _is_captured(case, frame, name):
                 return case.error(
-                    outer_binding(name, here) or case.census.modules.site_of(layer),
+                    outer_binding(name, here) or case.live_objects.modules.site_of(layer),
                     rule=Rule.UNREGISTERED_MODULE,
                     message=f"`{name}` is on {case.source}, and no move carries it: it belongs to no module",
                     path=name,

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from torchstray.analysis.history import ProvenanceTracker, Replacement, history_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.stack import frames, user_location
 from torchstray.compat.hooks import around_moves, overrides_move
 from torchstray.compat.patching import patched
 from torchstray.diagnose.containment import contained
-from torchstray.diagnose.findings import the
-from torchstray.diagnose.history import Historian, Replacement, history_of
-from torchstray.diagnose.inventory import Inventory
+from torchstray.diagnose.findings import describe_change
 from torchstray.diagnose.meta import left_on_meta
-from torchstray.diagnose.splits import Link, links_in, split_finding
-from torchstray.diagnose.stack import frames, user_location
+from torchstray.diagnose.splits import SharedPair, links_in, split_finding
 from torchstray.diagnose.watches.first_call import FirstCall
 from torchstray.report.finding import Finding, Location
-from torchstray.state.holding import Slot
+from torchstray.state.holding import ReferenceKind
 
 _REVIEWED_CALLS = 3
 _MOVE_METHODS = frozenset({"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "to_empty", "_apply"})
@@ -37,17 +37,17 @@ class _Moved:
     model: weakref.ref[nn.Module]
     last: Move
     calls: int = 0
-    splits: dict[Link, tuple[Move, Finding | None]] = field(default_factory=dict)
+    splits: dict[SharedPair, tuple[Move, Finding | None]] = field(default_factory=dict)
 
 
 class MoveWatch:
     """A split is judged again while its model lives: code may tie it anew, or its values may part."""
 
-    def __init__(self, historian: Historian) -> None:
+    def __init__(self, provenance_tracker: ProvenanceTracker) -> None:
         self.last: Move | None = None
         self.names_lines = True
         """False where the moves are our own, and no line of the user's asked for them."""
-        self._historian = historian
+        self._provenance_tracker = provenance_tracker
         self._models: dict[int, _Moved] = {}
         self._final: list[Finding] = []
         self._first_call = FirstCall(self._review)
@@ -83,29 +83,31 @@ class MoveWatch:
             yield
             return
         site = _move_site() if self.names_lines else None
-        links: list[Link] = []
+        links: list[SharedPair] = []
         parameters: dict[str, int] = {}
         with contained("following a move"):
-            links, parameters = _before(Inventory(model))
+            links, parameters = _before(ModelIndex(model))
         self._thread.is_moving = True
         try:
             yield
         except NotImplementedError as error:
             with contained("following a move"):
-                self._keep(left_on_meta(Inventory(model), site, error))
+                self._keep(left_on_meta(ModelIndex(model), site, error))
             raise
         finally:
             self._thread.is_moving = False
-        self._historian.moves += 1
-        self.last = move = Move(site, self._historian.moves)
+        self._provenance_tracker.moves += 1
+        self.last = move = Move(site, self._provenance_tracker.moves)
         with contained("following a move"):
             self._after(model, move, links, parameters)
 
-    def _after(self, model: nn.Module, move: Move, links: list[Link], parameters: dict[str, int]) -> None:
+    def _after(
+        self, model: nn.Module, move: Move, links: list[SharedPair], parameters: dict[str, int]
+    ) -> None:
         key = id(model)
         if key not in self._models:
             self._models[key] = _Moved(weakref.ref(model, lambda _: self._retire(key)), move)
-        moved, inventory = self._models[key], Inventory(model)
+        moved, inventory = self._models[key], ModelIndex(model)
         moved.last = move
         for path, old in parameters.items():
             if (new := inventory.by_path.get(path)) and id(new.value) != old:
@@ -122,7 +124,7 @@ class MoveWatch:
             self._next_return.expect(model)
 
     def _review(self, model: nn.Module) -> None:
-        self._judge(self._models[id(model)], Inventory(model))
+        self._judge(self._models[id(model)], ModelIndex(model))
 
     def _review_after_call(self, model: nn.Module) -> None:
         """A model in a function's variable is gone by the end of the run, and its values with it."""
@@ -132,9 +134,9 @@ class MoveWatch:
         if moved.splits and moved.calls < _REVIEWED_CALLS:
             self._next_return.expect(model)
 
-    def _judge(self, moved: _Moved, inventory: Inventory) -> None:
+    def _judge(self, moved: _Moved, inventory: ModelIndex) -> None:
         moved.splits = {
-            link: (move, split_finding(inventory, link, the("move", move.site), move.site))
+            link: (move, split_finding(inventory, link, describe_change("move", move.site), move.site))
             for link, (move, _) in moved.splits.items()
             if link.is_split(inventory)
         }
@@ -151,10 +153,12 @@ def _move_site() -> Location | None:
     return user_location(frame for frame in frames() if frame.f_code.co_name not in _MOVE_METHODS)
 
 
-def _before(inventory: Inventory) -> tuple[list[Link], dict[str, int]]:
+def _before(inventory: ModelIndex) -> tuple[list[SharedPair], dict[str, int]]:
     """Paths and ids only: holding the old tensors would double the memory that a move needs."""
     parameters = {
-        holding.path: id(holding.value) for holding in inventory.registered if holding.slot is Slot.PARAMETER
+        holding.path: id(holding.value)
+        for holding in inventory.registered
+        if holding.slot is ReferenceKind.PARAMETER
     }
     return links_in(inventory), parameters
 

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from torchstray.analysis.graph import Graph
+from torchstray.analysis.history import history_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.strays import Stray, classify, unregistered_dropout
 from torchstray.compat.storage import version_of
 from torchstray.diagnose.findings import NOT_SWITCHED, finding_for
-from torchstray.diagnose.graph import Graph
-from torchstray.diagnose.history import history_of
-from torchstray.diagnose.inventory import Inventory
-from torchstray.diagnose.strays import Stray, classify, hidden_switches
 from torchstray.report.finding import Finding, Severity
 from torchstray.state.holding import REGISTERED_SLOTS
 
 _FIRST_VERSION = "torchstray_version"
 
 
-def outlived_source(model: Inventory, stray: Stray, graph: Graph) -> str | None:
+def outlived_source(model: ModelIndex, stray: Stray, graph: Graph) -> str | None:
     """The path of a parameter that was updated since a backward pass went through this very stray."""
     used = [tensor for tensor in stray.tensors if not tensor.is_leaf and graph.reaches(tensor)]
     if stray.twin is not None or not used:
@@ -37,9 +37,9 @@ def outlived_originals(graph: Graph) -> Iterator[Tensor]:
                     yield original
 
 
-def left_training(model: Inventory) -> Iterator[Finding]:
+def left_training(model: ModelIndex) -> Iterator[Finding]:
     """Hidden layers such as dropout that are still random, although their model is in `eval()` mode."""
-    for holding in hidden_switches(model):
+    for holding in unregistered_dropout(model):
         if holding.value.training and holding.owner is not None and not holding.owner.training:
             stray = classify(model, holding, [])
             if holding.slot not in REGISTERED_SLOTS and not stray.origin.in_library:

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from torch import nn
 from torch.nn.modules import module as hooks
 
+from torchstray.analysis.history import ProvenanceTracker, Replacement, Values, history_of
+from torchstray.analysis.stack import Phase, user_location
 from torchstray.compat.modules import own_children, own_parameters
-from torchstray.compat.storage import unobserved
-from torchstray.devices.tags import device_of, site_of
-from torchstray.diagnose.history import Historian, Replacement, Values, history_of
-from torchstray.diagnose.stack import Phase, user_location
+from torchstray.compat.storage import disable_torch_function
+from torchstray.state.tags import device_of, site_of
 
 
 class Registrations:
-    def __init__(self, historian: Historian, on_change: Callable[[], None]) -> None:
-        self._historian = historian
+    def __init__(self, provenance_tracker: ProvenanceTracker, on_change: Callable[[], None]) -> None:
+        self._provenance_tracker = provenance_tracker
         self._on_change = on_change
 
     @contextmanager
@@ -33,7 +33,7 @@ class Registrations:
             history.replacement = Replacement(id(old), user_location(), by_move=False)
         elif not history.births and device_of(new).type not in ("cpu", "meta"):
             # It was made on the device, so no event told of it.
-            birth = self._historian.birth("empty", site_of(new))
+            birth = self._provenance_tracker.birth("empty", site_of(new))
             if birth.phase in (Phase.CONSTRUCTING, Phase.CONSTRUCTING_IN_FORWARD):
                 history.births, history.values = (birth,), Values.INITIAL
 
@@ -42,7 +42,7 @@ class Registrations:
         old = own_children(module).get(name)
         if old is None or new is None or old is new:
             return
-        with unobserved():
+        with disable_torch_function():
             before, after = ({id(weight): weight for weight in each.parameters()} for each in (old, new))
         if dropped := [key for key in before if key not in after]:
             replacement = Replacement(dropped[0], user_location(), by_move=False)

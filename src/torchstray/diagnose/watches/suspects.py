@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from torchstray.compat.storage import unobserved
+from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import cause_of
 from torchstray.report.finding import Finding
 
@@ -47,12 +47,12 @@ class Suspects:
 
 def _identity(tensor: Tensor) -> tuple[int, torch.Size]:
     """An id can be used again once its tensor is gone. A weak reference would stop `swap_tensors`."""
-    with unobserved():
+    with disable_torch_function():
         return id(tensor), tensor.shape
 
 
 def _fingerprint(tensor: Tensor) -> str | None:
-    with unobserved(), torch.no_grad():
+    with disable_torch_function(), torch.no_grad():
         if (
             tensor.is_meta
             or tensor.layout != torch.strided

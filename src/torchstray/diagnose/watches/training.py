@@ -9,21 +9,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from torchstray.analysis.graph import Graph, is_result_of_a_move
+from torchstray.analysis.history import ProvenanceTracker, Values, history_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.stack import Phase, user_location
+from torchstray.analysis.strays import buffers_in_a_graph, find_strays
 from torchstray.compat.hooks import around
 from torchstray.compat.patching import patched
 from torchstray.devices.events import Observer
-from torchstray.devices.tags import site_of
 from torchstray.diagnose import untrained
 from torchstray.diagnose.containment import contained
-from torchstray.diagnose.graph import Graph, is_result_of_a_move
-from torchstray.diagnose.history import Historian, Values, history_of
-from torchstray.diagnose.inventory import Inventory
-from torchstray.diagnose.stack import Phase, user_location
-from torchstray.diagnose.strays import buffers_in_a_graph, find_strays
-from torchstray.diagnose.watches.census import Census, Register, tensors_in
+from torchstray.diagnose.watches.live_objects import LiveObjects, WeakRegistry, tensors_in
 from torchstray.diagnose.watches.outlived import left_training, outlived_originals, outlived_source
 from torchstray.diagnose.watches.suspects import Suspects
 from torchstray.report.finding import Finding
+from torchstray.state.tags import site_of
 
 _STRIDE = 16
 _EARLY_STEPS = 3
@@ -48,13 +48,13 @@ class _Round:
 
 
 class TrainingWatch(Observer):
-    def __init__(self, census: Census, historian: Historian) -> None:
+    def __init__(self, live_objects: LiveObjects, provenance_tracker: ProvenanceTracker) -> None:
         self.steps = 0
-        self._census = census
-        self._historian = historian
+        self._live_objects = live_objects
+        self._provenance_tracker = provenance_tracker
         self._suspects = Suspects()
         self._round = _Round()
-        self._stepped: Register[Optimizer] = Register()
+        self._stepped: WeakRegistry[Optimizer] = WeakRegistry()
         self._surveyed_moves: int | None = None
         self._judged: set[tuple[int, bool]] = set()
 
@@ -73,7 +73,7 @@ class TrainingWatch(Observer):
         try:
             yield
         except ValueError as error:
-            for holding in Inventory(param_group).tensors:
+            for holding in ModelIndex(param_group).tensors:
                 if is_result_of_a_move(holding.value):
                     self._suspects.add(untrained.no_leaf(site_of(holding.value), user_location(), error), [])
             raise
@@ -85,7 +85,9 @@ class TrainingWatch(Observer):
         except ValueError as error:
             if "empty parameter list" in str(error):
                 with contained("explaining an empty optimizer"):
-                    for finding in untrained.hidden_weights(self._census.models(), user_location(), error):
+                    for finding in untrained.hidden_weights(
+                        self._live_objects.models(), user_location(), error
+                    ):
                         self._suspects.add(finding, [])
             raise
 
@@ -93,9 +95,9 @@ class TrainingWatch(Observer):
         """A model has new parts, so the next backward pass is worth reading."""
         self._surveyed_moves = None
 
-    def review(self, models: list[Inventory]) -> None:
+    def review(self, models: list[ModelIndex]) -> None:
         tensors = [holding.value for inventory in models for holding in inventory.tensors]
-        self._suspects.review(tensors, self._census.optimized())
+        self._suspects.review(tensors, self._live_objects.optimized())
         for model in models:
             for finding in left_training(model):
                 self._suspects.add(finding, [])
@@ -105,16 +107,16 @@ class TrainingWatch(Observer):
 
     def on_backward(self, roots: Sequence[Tensor]) -> None:
         is_early = self.steps < _EARLY_STEPS and not self._round.passes
-        changed = is_early or self._surveyed_moves != self._historian.moves
+        changed = is_early or self._surveyed_moves != self._provenance_tracker.moves
         sampled = _is_sampled(self.steps) and _is_sampled(self._round.passes)
         self._round.passes += 1
         if changed or sampled:
-            self._surveyed_moves = self._historian.moves
+            self._surveyed_moves = self._provenance_tracker.moves
             with contained("reading a backward pass"):
                 self._inspect(Graph.behind(roots), changed)
 
     def _inspect(self, graph: Graph, changed: bool) -> None:
-        held = self._census.optimized()
+        held = self._live_objects.optimized()
         self._suspects.review(graph.leaves, held)
         loose = {id(leaf): leaf for leaf in graph.leaves if id(leaf) not in held}
         if changed:
@@ -127,7 +129,7 @@ class TrainingWatch(Observer):
             return
         self._judged |= unseen
         (self._round.beside_held if beside_held else self._round.apart).update(loose)
-        for inventory in self._census.models():
+        for inventory in self._live_objects.models():
             if not _was_built_in_forward(inventory):
                 self._judge_model(inventory, graph, loose, held)
         self._judge_homeless(loose.values(), beside_held)
@@ -136,12 +138,12 @@ class TrainingWatch(Observer):
     def _judge_copies(self, graph: Graph, held: Collection[int]) -> None:
         """A model's own parameters are left to `_judge_model`, which knows the copy's name."""
         for original in outlived_originals(graph):
-            is_registered = any(model.twin_of(original) for model in self._census.models())
+            is_registered = any(model.twin_of(original) for model in self._live_objects.models())
             if id(original) in held and not is_registered:
                 self._suspects.add(untrained.stale_copy(history_of(original).uploaded_at), [])
 
     def _judge_model(
-        self, model: Inventory, graph: Graph, loose: dict[int, Tensor], held: Collection[int]
+        self, model: ModelIndex, graph: Graph, loose: dict[int, Tensor], held: Collection[int]
     ) -> None:
         """Takes out of `loose` what belongs to the model."""
         for stray in (*find_strays(model), *buffers_in_a_graph(model)):
@@ -180,23 +182,25 @@ class TrainingWatch(Observer):
                     history_of(tensor).values = Values.LOADED
 
     def _judge_step(self, optimizer: Optimizer, finished: _Round) -> None:
-        held, models = self._census.optimized(), self._census.models()
-        unfed = {id(t): each for each in self._census.optimizers for t in tensors_in(each) if t.grad is None}
+        held, models = self._live_objects.optimized(), self._live_objects.models()
+        unfed = {
+            id(t): each for each in self._live_objects.optimizers for t in tensors_in(each) if t.grad is None
+        }
         is_idle = not finished.beside_held and all(id(tensor) in unfed for tensor in tensors_in(optimizer))
         trains_a_model = any(id(holding.value) in held for model in models for holding in model.tensors)
-        site = self._census.optimizers.site_of(optimizer)
+        site = self._live_objects.optimizers.site_of(optimizer)
         for tensor in tensors_in(optimizer) if is_idle else ():
             if tensor.shape in finished.homeless and (uploaded_at := history_of(tensor).uploaded_at):
                 self._suspects.add(untrained.stale_copy(uploaded_at), [tensor])
         for inventory in (model for model in models if not _was_built_in_forward(model)):
             for part in untrained.unheld_parts(inventory, finished.beside_held | finished.apart, held):
-                unheld = replace(part, built_at=self._census.modules.site_of(inventory.root))
+                unheld = replace(part, built_at=self._live_objects.modules.site_of(inventory.root))
                 weights = [holding.value for holding in unheld.weights]
                 histories = [history_of(weight) for weight in weights]
                 replacements = [history.replacement for history in histories if history.replacement]
                 if stale := next((each for each in replacements if each.old in unfed), None):
                     finding = untrained.replaced(
-                        unheld, stale, self._census.optimizers.site_of(unfed[stale.old])
+                        unheld, stale, self._live_objects.optimizers.site_of(unfed[stale.old])
                     )
                 elif is_idle:
                     finding = untrained.forgotten(unheld, site)
@@ -216,12 +220,12 @@ def _may_be_a_weight(leaf: Tensor) -> bool:
     )
 
 
-def _is_cloned_layer(unheld: untrained.Unheld) -> bool:
+def _is_cloned_layer(unheld: untrained.UnoptimizedPart) -> bool:
     return unheld.part.parent is not None and isinstance(
         unheld.part.parent.value, nn.ModuleList | nn.Sequential
     )
 
 
-def _was_built_in_forward(inventory: Inventory) -> bool:
+def _was_built_in_forward(inventory: ModelIndex) -> bool:
     births = [birth for holding in inventory.tensors for birth in history_of(holding.value).births]
     return bool(births) and all(birth.phase is Phase.CONSTRUCTING_IN_FORWARD for birth in births)

@@ -10,24 +10,24 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.stack import user_location
 from torchstray.compat.hooks import around
 from torchstray.compat.patching import patched
-from torchstray.compat.storage import storage_of, unobserved
-from torchstray.diagnose.findings import Ledger, short
-from torchstray.diagnose.inventory import Inventory
+from torchstray.compat.storage import disable_torch_function, storage_of
+from torchstray.diagnose.findings import FindingSet, format_location
 from torchstray.diagnose.meta import leftover
-from torchstray.diagnose.stack import user_location
-from torchstray.diagnose.watches.census import Register
 from torchstray.diagnose.watches.first_call import FirstCall
+from torchstray.diagnose.watches.live_objects import WeakRegistry
 
 # Tiny, finite and positive in every floating type, so the program runs on as it might with real garbage.
 _MARK = (0x5B, 0x03, 0xA7, 0x02)
 
 
 class UnfilledWatch:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: FindingSet) -> None:
         self._ledger = ledger
-        self._emptied: Register[nn.Module] = Register()
+        self._emptied: WeakRegistry[nn.Module] = WeakRegistry()
         self._first_call = FirstCall(self._inspect)
 
     @contextmanager
@@ -40,18 +40,17 @@ class UnfilledWatch:
     @contextmanager
     def _marking(self, model: nn.Module, *, recurse: bool = True, **_device: object) -> Iterator[None]:
         yield
-        with unobserved():
-            for holding in Inventory(model).registered:
+        with disable_torch_function():
+            for holding in ModelIndex(model).registered:
                 if (recurse or holding.owner is model) and (head := _head(holding.value)) is not None:
                     head.copy_(torch.tensor(_MARK, dtype=torch.uint8))
         self._emptied.add(model, user_location())
         self._first_call.expect(model)
 
     def _inspect(self, model: nn.Module) -> None:
-        inventory = Inventory(model)
-        fate = (
-            f"was never filled after `to_empty` at {short(self._emptied.site_of(model))}, and holds garbage"
-        )
+        inventory = ModelIndex(model)
+        place = format_location(self._emptied.site_of(model))
+        fate = f"was never filled after `to_empty` at {place}, and holds garbage"
         self._ledger.extend(
             leftover(inventory, holding, fate, used_at=user_location())
             for holding in inventory.registered

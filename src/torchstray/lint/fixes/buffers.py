@@ -5,16 +5,16 @@ import re
 
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, is_own_attribute, require
-from torchstray.lint.flow.trace import Act, Store
+from torchstray.lint.flow.trace import Store, UseKind
 from torchstray.lint.flow.values import Container, Data, Value, is_none
-from torchstray.lint.holdings import Holding
+from torchstray.lint.holdings import StaticStray
 
 _LOADED_ON_META = re.compile(r"PreTrainedModel|ModelMixin|\b(?:from|import) (?:transformers|diffusers)\b")
 _READING_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count"})
 _FILLING_METHODS = frozenset({"append", "extend", "insert", "update"})
 
 
-def buffer_risk(holding: Holding) -> str:
+def buffer_risk(holding: StaticStray) -> str:
     """What a new buffer would change, or nothing."""
     cls = holding.instance.cls if holding.instance else None
     from_pretrained = cls and (
@@ -24,20 +24,22 @@ def buffer_risk(holding: Holding) -> str:
     )
     if from_pretrained:
         return "The fix is unsafe: `from_pretrained` leaves a non-persistent buffer unfilled."
-    if holding.slot.did(Act.UPCAST) or any(data.precise for data in holding.tensors):
+    if holding.slot.did(UseKind.UPCAST) or any(data.precise for data in holding.tensors):
         return "The fix is unsafe: `half()` casts a buffer, and this one is kept in higher precision."
     if any(data.argument for data in holding.tensors):
         return "The fix is unsafe: a Parameter that is passed here would no longer be trained or saved."
     return ""
 
 
-def require_own_name(holding: Holding) -> None:
+def require_own_name(holding: StaticStray) -> None:
     """The attribute is this module's alone, and nothing depends on its being absent or on the CPU."""
     slot, instance = holding.slot, holding.instance
     require(
         instance and slot.instance is instance and slot.name.isidentifier() and not slot.name.startswith("__")
     )
-    require(instance and slot.name not in instance.cls.members and not slot.did(Act.PROBED, Act.HOSTED))
+    require(
+        instance and slot.name not in instance.cls.members and not slot.did(UseKind.PROBED, UseKind.HOSTED)
+    )
     require(all(store.file is holding.store.file and store.ready for store in slot.stores))
 
 
@@ -49,7 +51,7 @@ def _fits_a_buffer(value: Value) -> bool:
     return is_none(value) or (type(value) is Data and not (value.mixed or value.distribution))
 
 
-def as_buffer(holding: Holding) -> Fix:
+def as_buffer(holding: StaticStray) -> Fix:
     """Register the attribute on every path. Later assignments then go to the buffer by themselves."""
     require_own_name(holding)
     slot, rewrite = holding.slot, Rewrite(holding.store.file)
@@ -72,7 +74,7 @@ def _declaration(name: str) -> str:
     return f'self.register_buffer("{name}", None, persistent=False)'
 
 
-def _declare_in_constructor(holding: Holding, rewrite: Rewrite) -> None:
+def _declare_in_constructor(holding: StaticStray, rewrite: Rewrite) -> None:
     instance = holding.instance
     constructor = instance and holding.store.owner and holding.store.owner.own.get("__init__")
     if not constructor or not isinstance(constructor.node, ast.FunctionDef):
@@ -99,7 +101,7 @@ def _register(store: Store, name: str, rewrite: Rewrite) -> None:
     rewrite.splice(source.end(statement), source.end(statement), ", persistent=False)")
 
 
-def sole_container(holding: Holding) -> tuple[Container, list[ast.stmt]]:
+def sole_container(holding: StaticStray) -> tuple[Container, list[ast.stmt]]:
     """A container that one stretch of the constructor makes and fills, and that stretch."""
     require_own_name(holding)
     slot, store = holding.slot, holding.store
@@ -144,7 +146,7 @@ def make_local(name: str, statements: list[ast.stmt], store: Store, rewrite: Rew
     return local
 
 
-def as_buffers_behind_property(holding: Holding) -> Fix:
+def as_buffers_behind_property(holding: StaticStray) -> Fix:
     container, statements = sole_container(holding)
     name, rewrite = holding.slot.name, Rewrite(holding.store.file)
     require(all(is_none(item) or (_is_tensor(item) and _fits_a_buffer(item)) for item in container.items))

@@ -5,12 +5,12 @@ import ast
 from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, require
 from torchstray.lint.flow.values import Container, Data, Value, is_none, is_text
-from torchstray.lint.holdings import Holding
+from torchstray.lint.holdings import StaticStray
 
 _SHARED_METHODS = frozenset({"append", "extend", "update", "items", "keys", "values"})
 
 
-def wrap_containers(holding: Holding, family: str, rewrite: Rewrite) -> list[Container]:
+def wrap_containers(holding: StaticStray, family: str, rewrite: Rewrite) -> list[Container]:
     """Wrap each list or dict that the attribute is given in `ModuleList`, `ParameterDict` and the like."""
     require_own_name(holding)
     slot, wrapped = holding.slot, []
@@ -58,7 +58,7 @@ def _may_be_a_name(key: Value) -> bool:
     return is_text(key) and not (isinstance(text, str) and ("." in text or text in taken))
 
 
-def _is_concatenated(holding: Holding) -> bool:
+def _is_concatenated(holding: StaticStray) -> bool:
     """`[x] + self.layers` and `self.layers * 2` work only on a list."""
     return any(
         isinstance(node, ast.BinOp)

@@ -12,7 +12,7 @@ from torchstray.lint.flow import (
 )
 from torchstray.lint.flow.frame import Frame
 from torchstray.lint.flow.holding import element_of, family, items_of
-from torchstray.lint.flow.trace import Act, Slot
+from torchstray.lint.flow.trace import Slot, UseKind
 from torchstray.lint.flow.values import (
     UNKNOWN,
     Const,
@@ -98,7 +98,7 @@ def _assign_item(target: ast.Subscript, value: Value, frame: Frame) -> None:
         layers.assign(owner, "", value, frame)
     elif type(owner) is Data and owner.tensor:
         # The value is copied across devices, but the index must suit the tensor.
-        frame.record(Act.WRITTEN, owner, target)
+        frame.record(UseKind.WRITTEN, owner, target)
         tensors.index(owner, key, frame, target)
     else:
         layers.lend(value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torchstray.lint.classes import Class
 from torchstray.lint.files.source import Positioned
-from torchstray.lint.flow.trace import Act, Branch, Site, Slot, Store, Trace, Use
+from torchstray.lint.flow.trace import Branch, Site, Slot, Store, Trace, Use, UseKind
 from torchstray.lint.flow.values import UNKNOWN, Data, Value
 from torchstray.lint.project import File, FunctionNode
 
@@ -76,9 +76,9 @@ class Frame:
         store.owner, store.guarded = self.owner, run.compared_devices
         return store
 
-    def record(self, act: Act, value: Data, node: Positioned | None, partner: Data | None = None) -> None:
+    def record(self, act: UseKind, value: Data, node: Positioned | None, partner: Data | None = None) -> None:
         """Note a use on everything that `value` came from."""
-        if act is Act.WRITTEN and value.storage and not self.run.building:
+        if act is UseKind.WRITTEN and value.storage and not self.run.building:
             value.storage.written = True
         if value.sources:
             use = Use(act, self.site(node), self.run.entry, value, partner, self.run.branch)

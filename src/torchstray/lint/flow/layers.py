@@ -7,7 +7,7 @@ from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
 from torchstray.lint.flow.holding import child_of, data_in, family, layers_in, leaves, register
 from torchstray.lint.flow.moves import destination
 from torchstray.lint.flow.tensors import escape
-from torchstray.lint.flow.trace import Act, Factory, Scope, Slot, Step
+from torchstray.lint.flow.trace import Factory, Scope, Slot, Step, UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -156,8 +156,8 @@ def _apply_layer(
         return Data(live=layer.registered and not strays)
     seen = layer.cls is None and layer.stateful is not None and layer.name != "CTCLoss"
     for stray in strays:
-        frame.record(Act.MIXED if seen else Act.PASSED, stray, arguments.node, partner)
-    frame.record(Act.MIXED, Data(True, sources=layer.sources, dims=1), arguments.node, partner)
+        frame.record(UseKind.MIXED if seen else UseKind.PASSED, stray, arguments.node, partner)
+    frame.record(UseKind.MIXED, Data(True, sources=layer.sources, dims=1), arguments.node, partner)
     return Data(True, True) if seen or layer.name == "Sequential" else Data(partner.tensor, True, mixed=True)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torchstray.lint.files.source import Positioned
 from torchstray.lint.flow.frame import Frame
-from torchstray.lint.flow.trace import Act
+from torchstray.lint.flow.trace import UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -32,11 +32,11 @@ def combine(operands: list[Data], frame: Frame, node: Positioned | None, strict:
         for operand in operands:
             if strict or operand.dims != 0:
                 seen = replace(operand, tensor=True, dims=SOME_DIMS) if strict else operand
-                frame.record(Act.MIXED, seen, node, partner)
+                frame.record(UseKind.MIXED, seen, node, partner)
             if partner.leading and operand.tensor and operand.sources:
                 prove_tensor(partner)
             if partner.precise:
-                frame.record(Act.UPCAST, operand, node)
+                frame.record(UseKind.UPCAST, operand, node)
     return Data(tensor, True, precise=partner.precise, leading=partner.leading)
 
 

@@ -6,7 +6,7 @@ from torchstray.lint.files.source import Positioned
 from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.mixing import combine
-from torchstray.lint.flow.trace import Act, Origin, Pin, Slot
+from torchstray.lint.flow.trace import Origin, Pin, Slot, UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -45,7 +45,7 @@ def cast(data: Data, name: str, frame: Frame, arguments: Arguments) -> Data:
         if not data.precise:
             return data
         return replace(combine([data], frame, None), precise=False)
-    frame.record(Act.UPCAST, data, arguments.node)
+    frame.record(UseKind.UPCAST, data, arguments.node)
     result = combine([data], frame, None)
     result.precise = True
     return result
@@ -61,7 +61,7 @@ def move(data: Data, name: str, arguments: Arguments, frame: Frame) -> Value:
     if not (data.tensor or data.live or data.sources):
         return UNKNOWN
     if type(dtype) is Symbol and dtype.dotted.endswith("Tensor"):
-        frame.record(Act.HOSTED, data, arguments.node)
+        frame.record(UseKind.HOSTED, data, arguments.node)
     if type(dtype) is Symbol and dtype.dotted in ("torch.float", "torch.float32", "torch.FloatTensor"):
         return cast(data, "float", frame, arguments)
     result = combine([data], frame, None)
@@ -91,7 +91,7 @@ def _sent(data: Data, target: Value, frame: Frame, node: Positioned | None) -> D
         result = combine([data], frame, node)
         result.pinned, result.argument, result.distribution = True, data.argument, data.distribution
         return result
-    frame.record(Act.MOVED, data, node)
+    frame.record(UseKind.MOVED, data, node)
     beside = target.beside if type(target) is Device else sources_of_tensor(target)
     if beside:
         return Data(True, sources=beside, dims=data.dims, conditional=True, moved=data.sources - beside)

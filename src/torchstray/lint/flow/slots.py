@@ -10,7 +10,7 @@ from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
 from torchstray.lint.flow.holding import read_from, register, unset
 from torchstray.lint.flow.joins import join_all
-from torchstray.lint.flow.trace import Act, Scope, Slot, Store, Use
+from torchstray.lint.flow.trace import Scope, Slot, Store, Use, UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -188,8 +188,8 @@ def _register(slot: Slot, store: Store, frame: Frame) -> None:
         elif store.role is Role.BUFFER and not any(each.value is value for each in slot.stores):
             factories.note_tie(value, slot, frame)
         if frame.run.entry in FORWARD_PASSES and value.dims:
-            frame.record(Act.STORED, value, None)
+            frame.record(UseKind.STORED, value, None)
 
 
 def probe(instance: Instance, name: str, frame: Frame) -> None:
-    slot_of(instance, name).uses.append(Use(Act.PROBED, frame.site(), frame.run.entry))
+    slot_of(instance, name).uses.append(Use(UseKind.PROBED, frame.site(), frame.run.entry))

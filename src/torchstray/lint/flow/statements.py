@@ -19,7 +19,7 @@ from torchstray.lint.flow import (
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.holding import data_in, element_of
 from torchstray.lint.flow.joins import join
-from torchstray.lint.flow.trace import Act, DroppedMove
+from torchstray.lint.flow.trace import DroppedMove, UseKind
 from torchstray.lint.flow.values import (
     NONE,
     SOME_DIMS,
@@ -163,7 +163,7 @@ def _augmented_assign(node: ast.AugAssign, frame: Frame) -> None:
         if target.dims == 0 and type(value) is Data and value.tensor:
             # A 0-dim CPU tensor may be read by an operation on the device, but not written.
             target = replace(target, dims=SOME_DIMS) if value.live else target
-        frame.record(Act.WRITTEN, target, node)
+        frame.record(UseKind.WRITTEN, target, node)
         result = expressions.operate(target, node.op, value, node, frame)
         if type(node.target) is ast.Name and not frame.run.building:
             assignments.assign(node.target, result, frame)
@@ -192,7 +192,7 @@ def _drop_move(call: ast.Call, node: ast.expr, receiver: Data, arguments: Argume
         type(each) is Symbol or each is Plain.DTYPE or (type(each) is Data and each.tensor)
         for each in arguments.positional
     )
-    frame.record(Act.DROPPED, receiver, call)
+    frame.record(UseKind.DROPPED, receiver, call)
     scope = frame.loop or frame.function or frame.file.tree
     frame.run.trace.dropped_moves.append(DroppedMove(frame.site(), call, receiver, scope, casts, local))
 
@@ -201,7 +201,7 @@ def _return(node: ast.Return, frame: Frame) -> None:
     frame.results.append(expressions.evaluate(node.value, frame) if node.value else NONE)
     if len(frame.run.stack) == 1 and not frame.run.building:
         for data in data_in(frame.results[-1:], frame):
-            frame.record(Act.RETURNED, data, node)
+            frame.record(UseKind.RETURNED, data, node)
 
 
 def _delete(node: ast.Delete, frame: Frame) -> None:

@@ -9,7 +9,7 @@ from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.holding import data_in, fewer_dims
 from torchstray.lint.flow.mixing import combine
 from torchstray.lint.flow.moves import cast, move, sources_of_tensor, with_options
-from torchstray.lint.flow.trace import Act
+from torchstray.lint.flow.trace import UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -56,7 +56,7 @@ def _operate(name: str, positional: list[Value], arguments: Arguments, frame: Fr
     strict = name in names.NEED_TENSORS
     if name in ("pack_padded_sequence", "tensor_split"):
         for indices in data_in(positional[1:2], frame):
-            frame.record(Act.HOSTED, indices, arguments.node)
+            frame.record(UseKind.HOSTED, indices, arguments.node)
     if name in names.HOST_ARGUMENTS:
         operands = data_in(positional[:1], frame)
     elif strict:
@@ -108,7 +108,7 @@ def call_method(data: Data, name: str, arguments: Arguments, frame: Frame) -> Va
             data = replace(data, tensor=True, argument=False)
         prove_tensor(data)
     if name == "numpy":
-        frame.record(Act.HOSTED, data, arguments.node)
+        frame.record(UseKind.HOSTED, data, arguments.node)
     plain = _python_result(name, arguments)
     if plain is not None:
         return plain
@@ -161,7 +161,7 @@ def escape(arguments: Arguments, frame: Frame) -> Data:
         return UNKNOWN
     for operand in operands:
         if operand.tensor and operand.dims != 0:
-            frame.record(Act.PASSED, operand, arguments.node, partner)
+            frame.record(UseKind.PASSED, operand, arguments.node, partner)
     return Data(live=True)
 
 
@@ -170,7 +170,7 @@ def _in_place(data: Data, name: str, arguments: Arguments, frame: Frame) -> Data
         asked = arguments.get(0, "requires_grad")
         data.grad = None if is_false(asked) else Grad.ASKED
     elif name.endswith("_"):
-        frame.record(Act.WRITTEN, data, arguments.node)
+        frame.record(UseKind.WRITTEN, data, arguments.node)
         _operate(name, [data, *arguments.positional], arguments, frame)
     return data
 

@@ -28,7 +28,7 @@ class Site:
     node: Positioned
 
 
-class Act(Enum):
+class UseKind(Enum):
     """What was done with a value that a move leaves behind."""
 
     MIXED = auto()
@@ -52,7 +52,7 @@ class Act(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    act: Act
+    act: UseKind
     site: Site
     entry: str
     """The method that was called from outside."""
@@ -63,7 +63,7 @@ class Use:
     @property
     def certain(self) -> bool:
         """Whether the real device is sure to refuse it."""
-        if self.act is not Act.MIXED or not self.value or not self.partner:
+        if self.act is not UseKind.MIXED or not self.value or not self.partner:
             return False
         is_tensor = self.partner.tensor or self.partner.leading
         return is_tensor and self.value.dims is not None and not self.value.conditional
@@ -165,7 +165,7 @@ class Slot:
             if not any(later.encloses(store) and later.entry == store.entry for later in built[index + 1 :])
         ]
 
-    def did(self, *acts: Act) -> list[Use]:
+    def did(self, *acts: UseKind) -> list[Use]:
         return [use for use in self.uses if use.act in acts]
 
 

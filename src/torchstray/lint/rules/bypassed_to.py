@@ -8,8 +8,8 @@ from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.frame import MOVERS
 from torchstray.lint.flow.trace import Site, Trace
 from torchstray.lint.flow.values import Instance
-from torchstray.lint.holdings import Harm, Kind, later_stores
-from torchstray.lint.rules.survey import Survey, blame
+from torchstray.lint.holdings import Harm, StrayKind, later_stores
+from torchstray.lint.rules.survey import RuleContext, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -19,7 +19,7 @@ _MOVES_EVERYTHING = re.compile(
 )
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
     yield from _never_called(survey)
     for instance in survey.trace.instances.values():
         yield from _skips_super(instance)
@@ -31,8 +31,8 @@ def is_only_a_root(cls: Class, trace: Trace) -> bool:
     return bool(built) and not any(layer.registered or layer.adopted for layer in built)
 
 
-def _never_called(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.CONSTANT, Kind.DISTRIBUTION, Kind.ALIAS):
+def _never_called(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.CONSTANT, StrayKind.DISTRIBUTION, StrayKind.ALIAS):
         mover, harm = holding.mover, holding.harm()
         if mover is None or holding.instance is None or harm.severity is Severity.NOTE:
             continue

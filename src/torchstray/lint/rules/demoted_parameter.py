@@ -8,8 +8,8 @@ from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.files.source import Edit, edited
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.flow.values import Container
-from torchstray.lint.holdings import Harm, Holding, Kind
-from torchstray.lint.rules.survey import Survey, attempt, blame
+from torchstray.lint.holdings import Harm, StaticStray, StrayKind
+from torchstray.lint.rules.survey import RuleContext, attempt, blame
 from torchstray.lint.rules.unregistered_parameter import (
     STARTS_TO_TRAIN,
     as_parameter_container,
@@ -23,8 +23,8 @@ from torchstray.rules import Rule
 _ATOMS = (ast.Call, ast.Name, ast.Attribute, ast.Subscript)
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.DEMOTED):
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.DEMOTED):
         harm = harm_of_untrained(holding)
         fix = attempt(_turn_inside_out if holding.is_direct else as_parameter_container, holding)
         yield blame(
@@ -39,7 +39,7 @@ def check(survey: Survey) -> Iterator[Diagnostic]:
         )
 
 
-def _fixed_statement(holding: Holding, fix: Fix | None) -> str | None:
+def _fixed_statement(holding: StaticStray, fix: Fix | None) -> str | None:
     source, statement = holding.store.file.source, holding.store.statement
     if fix is None or type(holding.store.value) is Container:
         return None
@@ -50,7 +50,7 @@ def _fixed_statement(holding: Holding, fix: Fix | None) -> str | None:
     )
 
 
-def _turn_inside_out(holding: Holding) -> Fix:
+def _turn_inside_out(holding: StaticStray) -> Fix:
     rewrite = Rewrite(holding.store.file)
     source = rewrite.source
     for value in assigned_values(holding):

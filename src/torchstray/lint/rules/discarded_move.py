@@ -7,12 +7,12 @@ from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose, quoted
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.flow.trace import DroppedMove
 from torchstray.lint.flow.values import Role
-from torchstray.lint.rules.survey import Survey, attempt
+from torchstray.lint.rules.survey import RuleContext, attempt
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
     for move in survey.trace.dropped_moves:
         receiver = getattr(move.call.func, "value", None)
         if not move.receiver.tensor or not isinstance(receiver, ast.Name | ast.Attribute | ast.Subscript):

@@ -7,7 +7,7 @@ from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.examine import descendants
 from torchstray.lint.flow.trace import Step, Store, Trace
 from torchstray.lint.flow.values import Data, Layer, Role
-from torchstray.lint.rules.survey import Survey
+from torchstray.lint.rules.survey import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -17,7 +17,7 @@ _FILL_NOTHING = frozenset(
 )
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
     histories: defaultdict[Layer, list[Step]] = defaultdict(list)
     for step in survey.trace.steps:
         if type(step.subject) is Layer and step.subject.on_meta:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.examine import has_state
 from torchstray.lint.flow.holding import family
-from torchstray.lint.rules.survey import Survey
+from torchstray.lint.rules.survey import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
     for layer in list(survey.trace.late_layers):
         # A layer whose weights the code sets, or that it freezes, is used as a function.
         given = any(part.touched or part.frozen for part in family(layer))

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, quoted
-from torchstray.lint.flow.trace import Act
-from torchstray.lint.holdings import Harm, Kind
-from torchstray.lint.rules.survey import Survey, blame
+from torchstray.lint.flow.trace import UseKind
+from torchstray.lint.holdings import Harm, StrayKind
+from torchstray.lint.rules.survey import RuleContext, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.CONSTANT):
-        moves = holding.slot.did(Act.MOVED)
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.CONSTANT):
+        moves = holding.slot.did(UseKind.MOVED)
         if moves and not (holding.mover or holding.is_carried) and holding.harm().severity is Severity.NOTE:
             name = holding.attribute.lower()
             yield blame(

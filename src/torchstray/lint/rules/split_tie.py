@@ -8,12 +8,12 @@ from torchstray.lint.flow.holding import family
 from torchstray.lint.flow.trace import Site, Slot, Tie
 from torchstray.lint.flow.values import Instance, Layer, Role
 from torchstray.lint.project import File
-from torchstray.lint.rules.survey import Survey
+from torchstray.lint.rules.survey import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
     if survey.is_for_xla:
         yield from _split_by_xla(survey.trace.file)
     for tie in survey.trace.ties:

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, Fix, quoted
 from torchstray.lint.fixes.buffers import block_around, make_local, require_own_name, sole_container
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, is_own_attribute, require
-from torchstray.lint.flow.trace import Act, Store
+from torchstray.lint.flow.trace import Store, UseKind
 from torchstray.lint.flow.values import Data, Role, Value
-from torchstray.lint.holdings import Harm, Holding, Kind, later_stores
-from torchstray.lint.rules.survey import Survey, attempt, blame
+from torchstray.lint.holdings import Harm, StaticStray, StrayKind, later_stores
+from torchstray.lint.rules.survey import RuleContext, attempt, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.ALIAS):
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.ALIAS):
         if holding.mover or holding.is_carried:
             continue
         harm, storage = holding.harm(), holding.tensors[0].storage
         what = "a buffer" if storage and storage.role is Role.BUFFER else "a parameter's memory"
-        writes = holding.slot.did(Act.WRITTEN)
+        writes = holding.slot.did(UseKind.WRITTEN)
         if writes and harm.severity is not Severity.ERROR:
             harm = Harm(Severity.ERROR, writes[0].site)
         elif harm.severity is Severity.NOTE and holding.slot.readers and _may_change(holding):
@@ -40,15 +40,15 @@ def check(survey: Survey) -> Iterator[Diagnostic]:
         )
 
 
-def _may_change(holding: Holding) -> bool:
+def _may_change(holding: StaticStray) -> bool:
     """Whether the original can come to differ from the alias: it trains, is loaded, or is written."""
     storage = holding.tensors[0].storage
-    if not holding.is_direct and holding.slot.did(Act.MOVED):
+    if not holding.is_direct and holding.slot.did(UseKind.MOVED):
         return False  # A container of settings, in which the code takes care of each.
     return storage is not None and (storage.store is None or storage.store.persistent)
 
 
-def _looked_up(holding: Holding) -> str:
+def _looked_up(holding: StaticStray) -> str:
     if holding.expression and _needs_only_self(holding.expression):
         return quoted(holding.expression)
     return "getattr(self, ...)"
@@ -67,7 +67,7 @@ def _registration(value: Value, store: Store) -> tuple[Store, ast.expr]:
     return registration, registration.name_node
 
 
-def _read_through(holding: Holding) -> Fix:
+def _read_through(holding: StaticStray) -> Fix:
     require_own_name(holding)
     store, name = holding.store, holding.slot.name
     require([each for each in holding.slot.stores if each.building] == [store] and not store.branch)
@@ -92,14 +92,14 @@ def _is_registered_later(store: Store) -> bool:
     return bool(storage and storage.store and storage.store.statement.lineno > store.statement.lineno)
 
 
-def _is_assigned(holding: Holding) -> bool:
+def _is_assigned(holding: StaticStray) -> bool:
     return bool(later_stores(holding.slot)) or any(
         isinstance(node, ast.AugAssign) and is_own_attribute(node.target, holding.slot.name)
         for node in ast.walk(holding.class_node)
     )
 
 
-def _through_name(holding: Holding, rewrite: Rewrite) -> tuple[str, str]:
+def _through_name(holding: StaticStray, rewrite: Rewrite) -> tuple[str, str]:
     """Remember the buffer's name in place of its tensor. Gives the bodies of the getter and the setter."""
     store, name = holding.store, holding.slot.name
     registration, name_node = _registration(store.value, store)
@@ -125,7 +125,7 @@ def _through_name(holding: Holding, rewrite: Rewrite) -> tuple[str, str]:
     return f"getattr(self, {key})", f"setattr(self, {key}, value)"
 
 
-def _keep_names(holding: Holding) -> Fix:
+def _keep_names(holding: StaticStray) -> Fix:
     """Let a container hold the names of the buffers, and a property look them up."""
     container, statements = sole_container(holding)
     store, name = holding.store, holding.slot.name

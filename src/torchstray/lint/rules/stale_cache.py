@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, quoted
 from torchstray.lint.fixes.buffers import as_buffer
 from torchstray.lint.flow.frame import FORWARD_PASSES
-from torchstray.lint.flow.trace import Act, Scope, Slot, Store
+from torchstray.lint.flow.trace import Scope, Slot, Store, UseKind
 from torchstray.lint.flow.values import is_none
-from torchstray.lint.holdings import Harm, Holding, Kind, harm_of, later_stores
-from torchstray.lint.rules.survey import Survey, attempt, blame
+from torchstray.lint.holdings import Harm, StaticStray, StrayKind, harm_of, later_stores
+from torchstray.lint.rules.survey import RuleContext, attempt, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -18,11 +18,11 @@ _ASKS_THE_CACHE = re.compile(r"\bis None|\bnot in\b")
 _RESETS_STATE = re.compile(r"_?reset(?:_(?:hidden|states?|hidden_states?|memory))?")
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.DERIVED, Kind.CACHE):
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.DERIVED, StrayKind.CACHE):
         if holding.is_carried or holding.mover:
             continue
-        if holding.kind is Kind.DERIVED:
+        if holding.kind is StrayKind.DERIVED:
             yield from _derived(holding)
         elif holding.slot.scope is Scope.MEMO:
             yield from _memoised(holding)
@@ -30,7 +30,7 @@ def check(survey: Survey) -> Iterator[Diagnostic]:
             yield from _cached(holding)
 
 
-def _derived(holding: Holding) -> Iterator[Diagnostic]:
+def _derived(holding: StaticStray) -> Iterator[Diagnostic]:
     uses = [use for use in holding.slot.uses if use.value]
     refreshed = bool(later_stores(holding.slot))
     if uses and not (refreshed and holding.harm().severity is Severity.NOTE):
@@ -44,7 +44,7 @@ def _derived(holding: Holding) -> Iterator[Diagnostic]:
         )
 
 
-def _memoised(holding: Holding) -> Iterator[Diagnostic]:
+def _memoised(holding: StaticStray) -> Iterator[Diagnostic]:
     harm = harm_of(holding.slot.uses)
     if harm.severity is not Severity.NOTE:
         yield blame(
@@ -57,7 +57,7 @@ def _memoised(holding: Holding) -> Iterator[Diagnostic]:
         )
 
 
-def _starts_a_sequence(store: Store, holding: Holding) -> bool:
+def _starts_a_sequence(store: Store, holding: StaticStray) -> bool:
     """Whether the caller decides when it is made anew, as in `if step == 0 or self.offsets is None`."""
     tests = [node.test for node, _ in store.branch if isinstance(node, ast.If)]
     for test in tests:
@@ -87,7 +87,7 @@ def _is_conditional(store: Store) -> bool:
     return any(isinstance(node, ast.If | ast.Try) for node, _ in store.branch)
 
 
-def _cached(holding: Holding) -> Iterator[Diagnostic]:
+def _cached(holding: StaticStray) -> Iterator[Diagnostic]:
     # A cache is filled and read by one method. What another method reads later is a record of the last call.
     fillers = {store.entry for store in later_stores(holding.slot) if not _starts_a_sequence(store, holding)}
     if any(_is_reset(store) for store in holding.slot.stores):
@@ -97,7 +97,7 @@ def _cached(holding: Holding) -> Iterator[Diagnostic]:
     if holding.instance and FORWARD_PASSES & holding.instance.cls.members.keys():
         fillers &= FORWARD_PASSES
     uses = [use for use in holding.slot.uses if use.entry in fillers and use.value and use.value.dims != 0]
-    harm = harm_of([use for use in uses if use.act is not Act.PASSED or use.entry in FORWARD_PASSES])
+    harm = harm_of([use for use in uses if use.act is not UseKind.PASSED or use.entry in FORWARD_PASSES])
     if harm.severity is Severity.NOTE or all(data.dims == 0 for data in holding.tensors):
         return
     name = holding.attribute

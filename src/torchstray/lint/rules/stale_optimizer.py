@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.trace import Step
 from torchstray.lint.flow.values import Optimizer
-from torchstray.lint.rules.survey import Survey
+from torchstray.lint.rules.survey import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
     steps = survey.trace.steps
     for index, step in enumerate(steps):
         optimizer = step.subject

@@ -8,16 +8,16 @@ from typing import ParamSpec
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.rewrite import NoSureEditError
 from torchstray.lint.flow.trace import Trace
-from torchstray.lint.holdings import Harm, Holding, Kind
+from torchstray.lint.holdings import Harm, StaticStray, StrayKind
 from torchstray.rules import Rule
 
 _Parameters = ParamSpec("_Parameters")
 
 
 @dataclass(frozen=True)
-class Survey:
+class RuleContext:
     trace: Trace
-    holdings: list[Holding]
+    holdings: list[StaticStray]
 
     @property
     def is_for_xla(self) -> bool:
@@ -27,7 +27,7 @@ class Survey:
         )
         return any(ast.unparse(node).split()[1].partition(".")[0] == "torch_xla" for node in imports)
 
-    def of(self, *kinds: Kind) -> list[Holding]:
+    def of(self, *kinds: StrayKind) -> list[StaticStray]:
         return [holding for holding in self.holdings if holding.kind in kinds]
 
 
@@ -41,7 +41,14 @@ def attempt(
 
 
 def blame(
-    rule: Rule, holding: Holding, harm: Harm, message: str, *, detail: str, help: str, fix: Fix | None = None
+    rule: Rule,
+    holding: StaticStray,
+    harm: Harm,
+    message: str,
+    *,
+    detail: str,
+    help: str,
+    fix: Fix | None = None,
 ) -> Diagnostic:
     site = holding.store.site
     return diagnose(

@@ -10,8 +10,8 @@ from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_o
 from torchstray.lint.flow.frame import Arguments
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.flow.values import Data, Grad, Value, is_number
-from torchstray.lint.holdings import Harm, Holding, Kind
-from torchstray.lint.rules.survey import Survey, attempt, blame
+from torchstray.lint.holdings import Harm, StaticStray, StrayKind
+from torchstray.lint.rules.survey import RuleContext, attempt, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -27,8 +27,8 @@ _DECIMAL = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
 _NEVER_TENSORS = ("validate_args", "reinterpreted_batch_ndims", "event_dim", "cache_size", "total_count")
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.DISTRIBUTION):
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.DISTRIBUTION):
         if holding.mover or holding.is_carried:
             continue
         harm, detail = holding.harm(), "A distribution is not a module, so a move cannot reach its tensors."
@@ -48,11 +48,11 @@ def check(survey: Survey) -> Iterator[Diagnostic]:
         )
 
 
-def _callee(holding: Holding) -> str:
+def _callee(holding: StaticStray) -> str:
     return ast.unparse(holding.expression.func) if isinstance(holding.expression, ast.Call) else "Normal"
 
 
-def _as_property(holding: Holding, trace: Trace) -> Fix:
+def _as_property(holding: StaticStray, trace: Trace) -> Fix:
     require_own_name(holding)
     store, name = holding.store, holding.slot.name
     require(
@@ -69,7 +69,7 @@ def _as_property(holding: Holding, trace: Trace) -> Fix:
 class _Splitter:
     """Splits an expression into what the constructor keeps, and what a property builds from that."""
 
-    def __init__(self, holding: Holding, trace: Trace, rewrite: Rewrite) -> None:
+    def __init__(self, holding: StaticStray, trace: Trace, rewrite: Rewrite) -> None:
         self._holding, self._trace, self._rewrite = holding, trace, rewrite
         self._block = block_around(holding.store)
         self._names: set[str] = set()

@@ -10,14 +10,14 @@ from torchstray.lint.flow.examine import has_state
 from torchstray.lint.flow.holding import family
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.flow.values import Container, Layer, is_none
-from torchstray.lint.holdings import Harm, Holding, Kind
-from torchstray.lint.rules.survey import Survey, attempt, blame
+from torchstray.lint.holdings import Harm, StaticStray, StrayKind
+from torchstray.lint.rules.survey import RuleContext, attempt, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.LAYER):
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.LAYER):
         harm = _harm(holding, survey.trace)
         if harm is None:
             continue
@@ -33,7 +33,7 @@ def check(survey: Survey) -> Iterator[Diagnostic]:
         )
 
 
-def _harm(holding: Holding, trace: Trace) -> Harm | None:
+def _harm(holding: StaticStray, trace: Trace) -> Harm | None:
     layers = [layer for layer in holding.layers if not layer.lent]
     states = {has_state(layer, trace) for layer in layers}
     switched = any("Dropout" in part.name for layer in layers for part in family(layer))
@@ -48,12 +48,12 @@ def _harm(holding: Holding, trace: Trace) -> Harm | None:
     return Harm(Severity.ERROR if site and True in states and not frozen else Severity.WARNING, site)
 
 
-def _is_given_on(holding: Holding) -> bool:
+def _is_given_on(holding: StaticStray) -> bool:
     """Whether the container itself went to code that may register its layers."""
     return any(type(store.value) is Container and store.value.lent for store in holding.slot.stores)
 
 
-def _is_hidden_on_purpose(holding: Holding, called: bool) -> bool:
+def _is_hidden_on_purpose(holding: StaticStray, called: bool) -> bool:
     """`self.parent = [parent]` is how one refers to a module that is registered somewhere else."""
     value = holding.store.value
     foreign = all(layer.site is None for layer in holding.layers)
@@ -62,7 +62,7 @@ def _is_hidden_on_purpose(holding: Holding, called: bool) -> bool:
     return foreign and not called
 
 
-def _remedy(holding: Holding) -> str:
+def _remedy(holding: StaticStray) -> str:
     value, name = holding.store.value, holding.attribute
     if type(value) is not Container or value.kind == "record":
         return f"self.{name}_module = {holding.layers[0].name}(...)  # keep the layer itself in an attribute"
@@ -85,7 +85,7 @@ def _wrap_inner(container: Container, own_nodes: set[ast.AST], rewrite: Rewrite)
             require(type(item) is Layer or is_none(item))
 
 
-def _fix(holding: Holding) -> Fix:
+def _fix(holding: StaticStray) -> Fix:
     rewrite = Rewrite(holding.store.file)
     for container in wrap_containers(holding, "Module", rewrite):
         _wrap_inner(container, set(ast.walk(holding.class_node)), rewrite)

@@ -8,18 +8,18 @@ from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.fixes.wrapping import wrap_containers
 from torchstray.lint.flow.values import Container, Data, Grad, Instance, Role, is_none
-from torchstray.lint.holdings import Harm, Holding, Kind
-from torchstray.lint.rules.survey import Survey, attempt, blame
+from torchstray.lint.holdings import Harm, StaticStray, StrayKind
+from torchstray.lint.rules.survey import RuleContext, attempt, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 STARTS_TO_TRAIN = "The fix is unsafe: the tensor starts to train, and adds a key to `state_dict()`."
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
     for instance in survey.trace.instances.values():
         yield from _trainable_buffers(instance)
-    for holding in survey.of(Kind.TRAINABLE):
+    for holding in survey.of(StrayKind.TRAINABLE):
         if holding.instance is None and holding.harm().severity is Severity.NOTE:
             continue
         what = f"keeps a trainable tensor in {holding.place}"
@@ -52,7 +52,7 @@ def _trainable_buffers(instance: Instance) -> Iterator[Diagnostic]:
                 )
 
 
-def harm_of_untrained(holding: Holding) -> Harm:
+def harm_of_untrained(holding: StaticStray) -> Harm:
     """A tensor that is never trained is wrong wherever it is, so any use counts, even one that moves it."""
     slot = holding.slot
     site = next((use.site for use in slot.uses if use.value), None)
@@ -61,14 +61,14 @@ def harm_of_untrained(holding: Holding) -> Harm:
     return Harm(Severity.ERROR if site else Severity.WARNING if slot.readers else Severity.NOTE, site)
 
 
-def remedy(holding: Holding, expression: str) -> str:
+def remedy(holding: StaticStray, expression: str) -> str:
     value = holding.store.value
     holder = "" if type(value) is not Container else "Dict" if value.kind == "dict" else "List"
     direct = holding.is_direct or holder
     return f"self.{holding.attribute} = nn.Parameter{holder}({expression if direct else '...'})"
 
 
-def assigned_values(holding: Holding) -> list[ast.expr]:
+def assigned_values(holding: StaticStray) -> list[ast.expr]:
     """The expressions that must become Parameters, because a Parameter's slot refuses a plain tensor."""
     require_own_name(holding)
     slot, values = holding.slot, []
@@ -88,7 +88,7 @@ def assigned_values(holding: Holding) -> list[ast.expr]:
     return values
 
 
-def _as_parameter(holding: Holding) -> Fix:
+def _as_parameter(holding: StaticStray) -> Fix:
     rewrite = Rewrite(holding.store.file)
     require(
         all(getattr(store.value, "grad", None) or is_none(store.value) for store in holding.slot.lasting())
@@ -98,7 +98,7 @@ def _as_parameter(holding: Holding) -> Fix:
     return rewrite.fix(STARTS_TO_TRAIN)
 
 
-def as_parameter_container(holding: Holding) -> Fix:
+def as_parameter_container(holding: StaticStray) -> Fix:
     rewrite = Rewrite(holding.store.file)
     for container in wrap_containers(holding, "Parameter", rewrite):
         # These containers make a Parameter of any tensor, so none may be a constant.

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, quoted
 from torchstray.lint.fixes.buffers import as_buffer, as_buffers_behind_property
-from torchstray.lint.flow.trace import Act
+from torchstray.lint.flow.trace import UseKind
 from torchstray.lint.flow.values import Container
-from torchstray.lint.holdings import Holding, Kind
-from torchstray.lint.rules.survey import Survey, attempt, blame
+from torchstray.lint.holdings import StaticStray, StrayKind
+from torchstray.lint.rules.survey import RuleContext, attempt, blame
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 _WHY = "A move carries only parameters, buffers and child modules."
 
 
-def check(survey: Survey) -> Iterator[Diagnostic]:
-    for holding in survey.of(Kind.CONSTANT):
+def check(survey: RuleContext) -> Iterator[Diagnostic]:
+    for holding in survey.of(StrayKind.CONSTANT):
         if holding.mover or holding.is_carried:
             continue
         harm = holding.harm()
-        if harm.severity is Severity.NOTE and holding.slot.did(Act.MOVED):
+        if harm.severity is Severity.NOTE and holding.slot.did(UseKind.MOVED):
             continue  # That is a repeated transfer.
         what = "is a tensor in" if holding.is_direct else "holds a tensor in" if holding.instance else "is"
         owner = holding.owner if holding.instance else "the model"
@@ -34,7 +34,7 @@ def check(survey: Survey) -> Iterator[Diagnostic]:
         )
 
 
-def _consequence(holding: Holding, severity: Severity) -> str:
+def _consequence(holding: StaticStray, severity: Severity) -> str:
     if severity is Severity.NOTE:
         return "No use of it that needs the model's device was found."
     if all(data.pinned for data in holding.tensors):
@@ -42,7 +42,7 @@ def _consequence(holding: Holding, severity: Severity) -> str:
     return "This tensor needs no gradient, so it is a constant, and a buffer is the place for it."
 
 
-def _remedy(holding: Holding) -> str:
+def _remedy(holding: StaticStray) -> str:
     name = holding.attribute
     if type(holding.store.value) is Container and holding.store.value.kind != "record":
         holder = "BufferDict" if holding.store.value.kind == "dict" else "BufferList"

@@ -9,10 +9,10 @@ import torch.distributed
 from torchstray.compat import fsdp
 from torchstray.compat.late_patching import PatchesFor
 from torchstray.compat.patching import Patch
+from torchstray.devices.backend import Function
 from torchstray.devices.cuda.distributed import batch_norm, collectives, groups, loopback
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import answer, around, instead
+from torchstray.devices.replacing import around, replace_functions, returns
 
 
 def patches() -> Iterator[Patch]:
@@ -23,7 +23,7 @@ def patches() -> Iterator[Patch]:
 
 def _sharded_randomness(module: ModuleType) -> Iterator[Patch]:
     reason = "The simulated generator has no Philox offset, so each rank draws its shard as on the CPU."
-    yield from instead((module,), {fsdp.TRACKS_RANDOM_STATE: answer(False)}, reason, kind="cuda")
+    yield from replace_functions((module,), {fsdp.TRACKS_RANDOM_STATE: returns(False)}, reason, kind="cuda")
 
 
 def _sharded_shapes(module: ModuleType) -> Iterator[Patch]:

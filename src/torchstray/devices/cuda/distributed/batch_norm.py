@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.patching import Patch
-from torchstray.devices.kind import Function
+from torchstray.devices.backend import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import instead
+from torchstray.devices.replacing import replace_functions
 
 
 def patches() -> Iterator[Patch]:
@@ -22,7 +22,7 @@ def patches() -> Iterator[Patch]:
         "batch_norm_backward_reduce": _reduce_gradient,
         "batch_norm_backward_elemt": _input_gradient,
     }
-    yield from instead((torch,), operators, "The CPU has no kernel for it.", kind="cuda")
+    yield from replace_functions((torch,), operators, "The CPU has no kernel for it.", kind="cuda")
 
 
 def _stats(machine: Machine, input: Tensor, eps: float) -> tuple[Tensor, Tensor]:

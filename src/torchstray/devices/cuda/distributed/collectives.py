@@ -15,15 +15,15 @@ from torch import Tensor
 from torchstray.compat import c10d
 from torchstray.compat.function_modes import is_on, switched_off
 from torchstray.compat.patching import Patch
-from torchstray.devices import tags
+from torchstray.devices.backend import Function
 from torchstray.devices.calls import tensors_in
 from torchstray.devices.cuda.distributed import gloo
 from torchstray.devices.cuda.distributed.groups import uses_nccl
 from torchstray.devices.events import CollectiveMismatch, Operand
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import around, around_internal
-from torchstray.devices.tags import CPU
+from torchstray.devices.replacing import around, around_internal
+from torchstray.state import tags
+from torchstray.state.tags import CPU
 
 _REASON = "No mode sees the methods of a process group."
 _NOT_BOUND = "Attempt to perform collective on tensor not on device passed to init_process_group"
@@ -73,7 +73,7 @@ def _communicate(
         machine.operations += 1
     with switched_off():
         work = gloo.serve(name, partial(original, group, **kwargs), group, args)
-    if machine.thread.presumed is not None and name in c10d.COLLECTIVES and work is not None:
+    if machine.thread.backward_device is not None and name in c10d.COLLECTIVES and work is not None:
         # A DDP hook chains callbacks to it, which would run on gloo's thread, outside the backward pass.
         work.wait()
     return work

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchstray.compat import c10d
+from torchstray.devices.backend import Function
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.kind import Function
-from torchstray.devices.tags import CPU
+from torchstray.state.tags import CPU
 
 _FLAT = (*c10d.GATHERS_INTO_ONE, *c10d.SCATTERS_FROM_ONE)
 

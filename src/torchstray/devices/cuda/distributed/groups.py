@@ -9,28 +9,41 @@ import torch.distributed as dist
 
 from torchstray.compat import c10d
 from torchstray.compat.patching import Patch, patched
+from torchstray.devices.backend import Function
 from torchstray.devices.cuda.distributed.loopback import gloo_on_loopback
-from torchstray.devices.kind import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import answer, around, around_internal, instead, stand_in
-from torchstray.devices.tags import CPU
+from torchstray.devices.replacing import (
+    around,
+    around_internal,
+    replace_functions,
+    returns,
+    simulated_function,
+)
+from torchstray.state.tags import CPU
 
 _VERSION = (2, 27, 5)
 _SERVED_BY_GLOO = "NCCL's collectives ran on gloo, over the loopback interface."
 
 
 def patches() -> Iterator[Patch]:
-    yield from instead((dist,), {"is_nccl_available": answer(True)}, "gloo stands in for it.", kind="cuda")
-    yield from instead(
-        (torch.cuda.nccl,), {"version": answer(_VERSION)}, "A CPU build has none.", kind="cuda"
+    yield from replace_functions(
+        (dist,), {"is_nccl_available": returns(True)}, "gloo stands in for it.", kind="cuda"
+    )
+    yield from replace_functions(
+        (torch.cuda.nccl,), {"version": returns(_VERSION)}, "A CPU build has none.", kind="cuda"
     )
     yield around_internal(c10d.NEW_GROUP, _new_group, kind="cuda")
-    yield around_internal(c10d.SPLIT_SOURCE, answer(None), kind="cuda")
+    yield around_internal(c10d.SPLIT_SOURCE, returns(None), kind="cuda")
     for module in (dist, dist.distributed_c10d, dist.device_mesh):
         yield around(module, "split_group", _split_group, "gloo cannot split a group.", kind="cuda")
     timeout, types = c10d.NCCL_TIMEOUT, c10d.DEVICE_TYPES
     yield Patch(timeout.owner, timeout.name, timeout.value or dist.default_pg_timeout, timeout.reason)
-    yield Patch(types.owner, types.name, property(stand_in(types.value.__get__, _device_types)), types.reason)
+    yield Patch(
+        types.owner,
+        types.name,
+        property(simulated_function(types.value.__get__, _device_types)),
+        types.reason,
+    )
     yield around(dist.ProcessGroup, "barrier", _barrier, "It makes a tensor on a real GPU.", kind="cuda")
 
 

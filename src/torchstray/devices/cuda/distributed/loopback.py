@@ -10,9 +10,9 @@ from typing import Any
 import torch.distributed as dist
 
 from torchstray.compat.patching import Patch
-from torchstray.devices.kind import Function
+from torchstray.devices.backend import Function
 from torchstray.devices.machine import Machine
-from torchstray.devices.stand_ins import around
+from torchstray.devices.replacing import around
 
 _ADDRESS = "127.0.0.1"
 _INTERFACE = "lo" if sys.platform == "linux" else "lo0"

@@ -1,0 +1,110 @@
+"""One walk over a model, indexed for the questions that diagnosis asks."""
+
+import itertools
+from collections.abc import Iterator
+from functools import cached_property
+
+from torch import Tensor, UntypedStorage, nn
+
+from torchstray.analysis.origins import Origins
+from torchstray.analysis.sharing import overlap
+from torchstray.compat.modules import is_refreshed_by_torch
+from torchstray.compat.storage import storage_of
+from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.walk import Walk, is_state
+
+
+class ModelIndex:
+    """It holds the model's tensors, so it must not outlive the call that made it."""
+
+    def __init__(self, root: object) -> None:
+        self.root = root
+        self.origins = Origins()
+        self.tensors: list[Reference] = []
+        self.modules: list[Reference] = []
+        self.ignored: list[Reference] = []
+        for holding in Walk(root):
+            if not is_state(holding.value):
+                continue
+            if holding.ignored or (not holding.registered and _is_scratch(holding)):
+                self.ignored.append(holding)
+            else:
+                (self.tensors if issubclass(type(holding.value), Tensor) else self.modules).append(holding)
+
+    @property
+    def name(self) -> str:
+        return type(self.root).__name__
+
+    @cached_property
+    def registered(self) -> list[Reference]:
+        return [holding for holding in self.tensors if holding.registered]
+
+    @cached_property
+    def trained(self) -> frozenset[int]:
+        """The ids of what `parameters()` gives an optimizer, which an override can widen."""
+        ids = {id(holding.value) for holding in self.registered if holding.slot is ReferenceKind.PARAMETER}
+        if isinstance(self.root, nn.Module) and len(self.registered) < len(self.tensors):
+            for module in (holding.value for holding in self.modules if holding.registered):
+                if _lists_own_parameters(module):
+                    ids.update(map(id, module.parameters()))
+        return frozenset(ids)
+
+    @cached_property
+    def by_path(self) -> dict[str, Reference]:
+        return {holding.path: holding for holding in self.tensors}
+
+    @cached_property
+    def _by_memory(self) -> dict[int, list[Reference]]:
+        found: dict[int, list[Reference]] = {}
+        for holding in self.tensors:
+            found.setdefault(id(memory_of(holding.value)), []).append(holding)
+        return found
+
+    def holding(self, memory: UntypedStorage | Tensor) -> list[Reference]:
+        """The references to any part of this memory, the registered ones first."""
+        return self._by_memory.get(id(memory), [])
+
+    def ignores(self, memory: UntypedStorage | Tensor) -> bool:
+        tensors = (holding.value for holding in self.ignored if isinstance(holding.value, Tensor))
+        return any(memory_of(tensor) is memory for tensor in tensors)
+
+    def twin_of(self, tensor: Tensor) -> Reference | None:
+        """A registered tensor with the same data."""
+        registered = itertools.takewhile(lambda other: other.registered, self.holding(memory_of(tensor)))
+        return next((other for other in registered if overlap(other.value, tensor)), None)
+
+    def ties(self) -> Iterator[tuple[Reference, Reference]]:
+        """Pairs of registered tensors with the same data."""
+        for holdings in self._by_memory.values():
+            distinct: list[Reference] = []
+            for holding in holdings if len(holdings) > 1 else ():
+                if not holding.registered:
+                    break
+                if first := next((other for other in distinct if overlap(other.value, holding.value)), None):
+                    yield first, holding
+                else:
+                    distinct.append(holding)
+
+
+def memory_of(tensor: Tensor) -> UntypedStorage | Tensor:
+    """What views of a tensor have in common. A tensor with no storage stands for itself."""
+    storage = storage_of(tensor)
+    return tensor if storage is None else storage
+
+
+def _is_scratch(holding: Reference) -> bool:
+    for step in itertools.islice(holding.lineage(), 2):  # The attribute itself, or an item of it.
+        if (
+            step.slot is ReferenceKind.ATTRIBUTE
+            and step.parent
+            and issubclass(type(step.parent.value), nn.Module)
+        ):
+            return is_refreshed_by_torch(step.parent.value, step.key)
+    return False
+
+
+def _lists_own_parameters(module: nn.Module) -> bool:
+    kind = type(module)
+    return (
+        kind.parameters is not nn.Module.parameters or kind.named_parameters is not nn.Module.named_parameters
+    )

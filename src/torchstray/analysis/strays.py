@@ -1,0 +1,192 @@
+"""Sorting what a model holds, and has not registered, into kinds of fault."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, distributions, nn
+
+from torchstray.analysis.graph import Graph
+from torchstray.analysis.history import history_of
+from torchstray.analysis.model_index import ModelIndex, memory_of
+from torchstray.analysis.origins import Origin
+from torchstray.analysis.source import reads_attribute
+from torchstray.compat.storage import disable_torch_function
+from torchstray.rules import Rule
+from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
+
+MOVE_METHODS = ("to", "cuda")
+
+_DISTRIBUTIONS = (distributions.Distribution, distributions.Transform)
+_SWITCHED_BY_EVAL = ("Dropout", "DropPath", "RReLU", "StochasticDepth")
+# A parameter that was cast or scaled is a few nodes from its leaf. A stored activation is far more.
+_LONGEST_DEMOTION = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Stray:
+    """One tensor, distribution or layer that a model holds and has not registered."""
+
+    rule: Rule
+    subject: Reference
+    holdings: tuple[Reference, ...]
+    """Its tensors."""
+    origin: Origin
+    trainable: tuple[Tensor, ...] = ()
+    """The leaves in or behind it that need gradients, and that `parameters()` does not give."""
+    twin: str | None = None
+    """The registered tensor with which it shares memory, or did until a move."""
+    derived_from: str | None = None
+    """The parameter from which it was computed once."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [holding.value for holding in self.holdings]
+
+    @property
+    def is_an_input(self) -> bool:
+        """Whether it needs gradients to be differentiated by, and not to be trained."""
+        return any(history_of(tensor).is_differentiated for tensor in self.tensors)
+
+
+def find_strays(inventory: ModelIndex) -> list[Stray]:
+    """Whatever device they are on: this reads the model's structure alone."""
+    groups: dict[Reference, list[Reference]] = {}
+    for holding in inventory.tensors:
+        if not holding.registered:
+            groups.setdefault(subject_of(holding), []).append(holding)
+    for holding in unregistered_dropout(inventory):
+        groups.setdefault(subject_of(holding), [])
+    return [classify(inventory, subject, holdings) for subject, holdings in groups.items()]
+
+
+def buffers_in_a_graph(inventory: ModelIndex) -> Iterator[Stray]:
+    """A move carries a buffer, but no optimizer trains it, nor does it follow a weight it came from."""
+    with disable_torch_function():
+        buffers = [
+            h for h in inventory.registered if h.slot is ReferenceKind.BUFFER and h.value.requires_grad
+        ]
+    for holding in buffers:
+        stray = classify(inventory, holding, [holding])
+        if stray.twin is None and (stray.trainable or stray.derived_from):
+            yield stray
+
+
+def stray_around(inventory: ModelIndex, holding: Reference) -> Stray:
+    """The stray that one unregistered tensor is a part of."""
+    subject = subject_of(holding)
+    if subject is holding:
+        return classify(inventory, subject, [holding])
+    parts = [other for other in inventory.tensors if not other.registered and subject_of(other) is subject]
+    return classify(inventory, subject, parts)
+
+
+def subject_of(holding: Reference) -> Reference:
+    """The thing to talk about: a hidden layer rather than its weight, a distribution rather than its mean."""
+    if holding.slot in REGISTERED_SLOTS:
+        return next(step for step in holding.lineage() if step.slot not in REGISTERED_SLOTS)
+    subject = holding
+    for step in holding.lineage():
+        if step is not holding and issubclass(type(step.value), nn.Module):
+            break
+        if issubclass(type(step.value), _DISTRIBUTIONS):
+            subject = step
+    return subject
+
+
+def kind_of(subject: Reference) -> tuple[object, ...]:
+    """What the items of one container, or one attribute in every instance of a class, have in common."""
+    name = (
+        subject.key
+        if subject.slot in (ReferenceKind.ATTRIBUTE, ReferenceKind.MEMBER, ReferenceKind.FIELD)
+        else None
+    )
+    return type(subject.owner), subject.attribute.key, name
+
+
+def unregistered_dropout(inventory: ModelIndex) -> Iterator[Reference]:
+    """Layers that have no tensor to leave behind, and that `eval()` should reach."""
+    hidden = [holding for holding in inventory.modules if not holding.registered]
+    registered = {id(holding.value) for holding in inventory.modules if holding.registered} if hidden else ()
+    for holding in hidden:
+        if id(holding.value) not in registered and is_stochastic(holding.value):
+            yield holding
+
+
+def is_stochastic(module: nn.Module) -> bool:
+    """Whether it is random in training, and not after `eval()`."""
+    return any(name in type(module).__name__ for name in _SWITCHED_BY_EVAL) and vars(module).get("p") != 0
+
+
+def classify(inventory: ModelIndex, subject: Reference, holdings: list[Reference]) -> Stray:
+    tensors = [holding.value for holding in holdings]
+    origin = inventory.origins.of(subject, next(iter(tensors), None))
+    is_module = isinstance(subject.value, nn.Module)
+    was_computed = not is_module and (origin.is_updated or any(map(_made_by_a_call, tensors)))
+    leaves = _leaves(tensors, was_computed)
+    registered = [source for leaf in leaves if (source := _as_parameter(inventory, leaf))]
+    twin = next(filter(None, (_twin_path(inventory, holding) for holding in holdings)), None)
+    derived = [source for source in registered if not any(source.value is tensor for tensor in tensors)]
+    trainable = tuple(leaf for leaf in leaves if id(leaf) not in inventory.trained)
+    if derived and not is_module:
+        trainable = ()
+    rule = _rule(inventory, subject, origin, trainable, twin, bool(derived))
+    return Stray(
+        rule, subject, tuple(holdings), origin, trainable, twin, derived[0].path if derived else None
+    )
+
+
+def _made_by_a_call(tensor: Tensor) -> bool:
+    return any(birth.phase.is_computing for birth in history_of(tensor).births)
+
+
+def _leaves(tensors: list[Tensor], was_computed: bool) -> list[Tensor]:
+    """A stored activation or input needs gradients too, and is nothing that anyone meant to train."""
+    wanted = [tensor for tensor in tensors if not was_computed or isinstance(tensor, nn.Parameter)]
+    with disable_torch_function():
+        wanted = [tensor for tensor in wanted if tensor.requires_grad]
+    return [leaf for tensor in wanted for leaf in Graph.behind([tensor], _LONGEST_DEMOTION).leaves]
+
+
+def _as_parameter(inventory: ModelIndex, leaf: Tensor) -> Reference | None:
+    if id(leaf) not in inventory.trained:
+        return None
+    return next((holding for holding in inventory.holding(memory_of(leaf)) if holding.value is leaf), None)
+
+
+def _twin_path(inventory: ModelIndex, holding: Reference) -> str | None:
+    twin = inventory.twin_of(holding.value)
+    return twin.path if twin and twin is not holding else history_of(holding.value).alias_of
+
+
+def _rule(
+    inventory: ModelIndex,
+    subject: Reference,
+    origin: Origin,
+    trainable: tuple[Tensor, ...],
+    twin: str | None,
+    derived: bool,
+) -> Rule:
+    if not isinstance(subject.value, Tensor):
+        return rule_for_holder(subject.value)
+    if twin is not None:
+        return Rule.STALE_ALIAS
+    if trainable:
+        is_as_written = trainable[0] is subject.value or subject.slot is ReferenceKind.BUFFER
+        return Rule.UNREGISTERED_PARAMETER if is_as_written else Rule.DEMOTED_PARAMETER
+    if _is_moved_by_override(inventory, subject):
+        return Rule.BYPASSED_TO
+    if derived or origin.is_cache or any(step.slot is ReferenceKind.MEMO for step in subject.lineage()):
+        return Rule.STALE_CACHE
+    return Rule.UNREGISTERED_TENSOR
+
+
+def rule_for_holder(subject: object) -> Rule:
+    """For a subject that is no tensor itself."""
+    return Rule.UNREGISTERED_MODULE if isinstance(subject, nn.Module) else Rule.UNREGISTERED_DISTRIBUTION
+
+
+def _is_moved_by_override(inventory: ModelIndex, subject: Reference) -> bool:
+    """Whether the owner's own `to` or `cuda` would have moved it, had the move gone through there."""
+    methods = inventory.origins.source_of(subject.owner).methods
+    name = str(subject.attribute.key)
+    return any(reads_attribute(methods[method][1], name) for method in MOVE_METHODS if method in methods)

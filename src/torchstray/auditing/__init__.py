@@ -1,0 +1,50 @@
+"""`torchstray.audit`: what a move would do to one model, which is left exactly as it was."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.auditing.picture import picture
+from torchstray.auditing.rehearsal import rehearse
+from torchstray.auditing.request import Inputs, Request
+from torchstray.auditing.survey import survey
+from torchstray.compat.storage import disable_torch_function
+from torchstray.diagnose.findings import FindingSet
+from torchstray.report.ignoring import without_ignored
+from torchstray.report.report import Report
+from torchstray.report.wording import counted
+
+
+def audit(
+    model: nn.Module,
+    args: Sequence[Any] | Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    device: str | torch.device = "cuda",
+    dtype: torch.dtype | None = None,
+) -> Report:
+    """Report what `model.to(device, dtype)` would leave behind or split.
+
+    Without inputs this reads the model's structure, and copies no data. With `args` or `kwargs` it rehearses
+    the move, a call and a backward pass on a simulated device, and grades each stray by what happened.
+    `args=()` calls the model with no arguments. Raises `ValueError` if that call fails on the CPU too.
+    """
+    return report_on(Request.checked(model, Inputs.checked(args, kwargs), optimizer, device, dtype))
+
+
+def report_on(request: Request) -> Report:
+    with disable_torch_function():
+        inventory = ModelIndex(request.model)
+        request = request.aimed_at(inventory)
+        obstacle = request.obstacle_to_rehearsal(inventory)
+    outcome = survey(request, inventory) if request.inputs is None or obstacle else rehearse(request)
+    findings = tuple(FindingSet(outcome.findings))
+    sizes = f"{counted(len(inventory.modules), 'module')} and {counted(len(inventory.tensors), 'tensor')}"
+    summary = f"Audited {sizes} of {inventory.name} for {request.destination}. {outcome.summary}"
+    caveats = dict.fromkeys(filter(None, [*request.caveats, obstacle, *outcome.caveats]))
+    return without_ignored(Report(findings, summary, tuple(caveats), picture(inventory, findings)))

@@ -1,0 +1,130 @@
+"""What an audit was asked to do, once the arguments are checked."""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.compat.modules import uncompiled
+from torchstray.device_names import KINDS
+from torchstray.devices.simulation import active
+from torchstray.state.tags import device_of
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def checked(cls, args: object, kwargs: object) -> Self | None:
+        if args is None and kwargs is None:
+            return None
+        if isinstance(args, Tensor):
+            args = (args,)
+        if not isinstance(args, tuple | list | None):
+            raise TypeError(
+                f"args must be a tuple of the model's arguments, not {type(args).__name__}: "
+                "write args=(value,) for one argument, or kwargs=... for named ones"
+            )
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
+        return cls(tuple(args or ()), dict(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class Request:
+    model: nn.Module
+    inputs: Inputs | None
+    optimizers: tuple[Optimizer, ...]
+    device: torch.device
+    dtype: torch.dtype | None
+    caveats: tuple[str, ...] = ()
+    is_placed: bool = False
+    """Whether the model is on `device` already, so that there is no move to make."""
+    trains: bool = True
+    """Whether to rehearse a backward pass. A process's first one fixes the devices that autograd serves, and
+    if real XLA starts after it, every backward pass on XLA fails."""
+
+    @classmethod
+    def checked(
+        cls, model: object, inputs: Inputs | None, optimizer: object, device: object, dtype: object
+    ) -> Self:
+        if not isinstance(model, nn.Module):
+            hint = (
+                ": call the class to build one"
+                if isinstance(model, type) and issubclass(model, nn.Module)
+                else ""
+            )
+            raise TypeError(f"audit() takes a torch.nn.Module, not {_describe(model)}{hint}")
+        optimizers = checked_optimizers(optimizer)
+        kind, _, index = str(device).partition(":")
+        if kind not in KINDS or (index and not index.isdigit()):
+            raise ValueError(f"Cannot audit for the device {device!r}. Choose from: {', '.join(KINDS)}.")
+        if dtype is not None and not (
+            isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
+        ):
+            raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+        inner = uncompiled(model)
+        caveats: tuple[str, ...] = (
+            () if inner is model else ("The model inside the torch.compile wrapper was audited.",)
+        )
+        trains = "torch_xla" not in sys.modules or active() is not None
+        if inputs and not trains:
+            caveats += ("There was no backward pass, which could keep the imported torch_xla from training.",)
+        return cls(
+            inner, inputs, optimizers, torch.device(f"{kind}:{index or 0}"), dtype, caveats, trains=trains
+        )
+
+    def aimed_at(self, inventory: ModelIndex) -> Self:
+        """A model that is mostly on an accelerator is judged where it is."""
+        devices = Counter(device_of(holding.value) for holding in inventory.registered).most_common(1)
+        caveats = (*self.caveats, *_quantized(inventory))
+        if devices and (device := devices[0][0]).type not in ("cpu", "meta"):
+            return replace(self, device=device, is_placed=True, caveats=caveats)
+        return replace(self, caveats=caveats)
+
+    @property
+    def destination(self) -> str:
+        place = f"{self.device}, where it is" if self.is_placed else f"a move to {self.device}"
+        return f"{place} as {self.dtype}" if self.dtype else place
+
+    def obstacle_to_rehearsal(self, inventory: ModelIndex) -> str | None:
+        """Call this with torch functions unobserved, so that tensors show their real device."""
+        scripted = [
+            h.path or inventory.name for h in inventory.modules if isinstance(h.value, torch.jit.ScriptModule)
+        ]
+        if scripted:
+            unused = "The inputs were not used, and plain" if self.inputs else "Plain"
+            return f"{unused} attributes inside `{scripted[0]}` were skipped: TorchScript hides them."
+        elsewhere = next((holding for holding in inventory.tensors if not holding.value.is_cpu), None)
+        if self.inputs is None or elsewhere is None:
+            return None
+        place = f"`{elsewhere.path}` is on {elsewhere.value.device}"
+        return f"The inputs were not used: {place}, and a rehearsal runs on the CPU."
+
+
+def checked_optimizers(optimizer: object) -> tuple[Optimizer, ...]:
+    listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    given: Sequence[Any] = [] if optimizer is None else listed
+    for each in given:
+        if not isinstance(each, Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {_describe(each)}")
+    return tuple(given)
+
+
+def _quantized(inventory: ModelIndex) -> list[str]:
+    packed = (each for each in inventory.modules if ".ao.nn.quantized." in f"{type(each.value).__module__}.")
+    names = [each.path or inventory.name for each in itertools.islice(packed, 1)]
+    return [f"Skipped the weights of quantized layers such as `{name}`: they are packed." for name in names]
+
+
+def _describe(value: object) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__

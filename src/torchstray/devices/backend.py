@@ -1,0 +1,35 @@
+"""What sets one kind of accelerator apart from another."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchstray.compat.late_patching import PatchesFor
+from torchstray.compat.patching import Patch
+
+if TYPE_CHECKING:
+    from torchstray.devices.machine import Machine
+
+Function = Callable[..., Any]
+Handler = Callable[["Machine", Function, tuple[Any, ...], dict[str, Any]], Any]
+"""Runs `func(*args, **kwargs)` on a machine. The function mode is off inside it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    """The type of its devices, and the name of its rules in `mixing`."""
+    patches: Callable[["Machine"], Iterable[Patch]]
+    """Its Python API. They are applied after the common patches, and so can override those."""
+    missing_device: Callable[[torch.device], Exception]
+    """The error for an index beyond the last device."""
+    handlers: Mapping[Function, Handler] = field(default_factory=dict)
+    """Functions that it treats differently from other kinds."""
+    late_patches: Mapping[str, PatchesFor] = field(default_factory=dict)
+    """Patches for modules that the program may import, by name."""
+    fork_error: str | None = None
+    """The error for using it in a forked child after the parent has, or None if that works."""
+    has_generators: bool = False
+    """Whether a random operation needs a `torch.Generator` of its own device type."""

@@ -1,0 +1,153 @@
+"""Constructors that no mode sees: `from_numpy`, `torch.Tensor(3)`, `torch.cuda.FloatTensor` and kin."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchstray.compat import internals
+from torchstray.compat.function_modes import is_on
+from torchstray.compat.patching import Patch
+from torchstray.compat.storage import disable_torch_function
+from torchstray.devices import machine as machines
+from torchstray.devices.backend import Function
+from torchstray.devices.handlers.aliases import aliased
+from torchstray.devices.handlers.factories import DefaultTensorType, default_place
+from torchstray.devices.handlers.moves import finish_transfer
+from torchstray.devices.machine import Machine
+from torchstray.devices.replacing import around, around_internal, simulated_function
+from torchstray.state import tags
+from torchstray.state.tags import CPU
+
+_REASON = "No mode sees it make a tensor."
+
+
+class _TensorType(type):
+    """The class of a stand-in for `torch.FloatTensor` or one of its kin."""
+
+    real: Any
+    on_cpu: Any
+    """The real type for the same dtype and layout on the CPU."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return simulated_function(cls.real, cls._construct)(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        machine = machines.running
+        if machine is None or not isinstance(value, Tensor) or not is_on():
+            return isinstance(value, cls.real)
+        return isinstance(value, cls.on_cpu) and machine.locate(value).type == cls._device_type()
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+    def __eq__(cls, other: object) -> bool:
+        return bool(cls.real is (other.real if isinstance(other, _TensorType) else other))
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+    def __repr__(cls) -> str:
+        return repr(cls.real)
+
+    def _device_type(cls) -> str:
+        return "cuda" if cls.real.is_cuda else "cpu"
+
+    def _construct(cls, machine: Machine, real: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+        device = machine.resolve(kwargs.pop("device", None) or cls._device_type())
+        if device.type != cls._device_type():
+            raise RuntimeError(
+                f"legacy constructor expects device type: {cls._device_type()} "
+                f"but device type: {device.type} was passed"
+            )
+        if len(args) == 1 and isinstance(args[0], Tensor) and is_on():
+            source = aliased(machine, cls.real.__name__, args[0], cls.real.dtype, device)
+            args, device = (source,), machine.locate(source)
+        return _place(machine, cls.real.__name__, cls.on_cpu(*args, **kwargs), device)
+
+
+def patches() -> Iterator[Patch]:
+    for name in ("from_numpy", "frombuffer"):
+        yield around(torch, name, _on_host, _REASON)
+    for owner in (torch, torch.utils.dlpack):
+        yield around(owner, "from_dlpack", _from_dlpack, _REASON)
+    yield Patch(Tensor, "__init__", simulated_function(lambda *args, **kwargs: None, _init), _REASON)
+    wrapper = internals.MAKE_WRAPPER
+    yield Patch(
+        Tensor, wrapper.name, staticmethod(simulated_function(wrapper.value, _make_wrapper)), wrapper.reason
+    )
+    yield around_internal(internals.SET_DEFAULT_TENSOR_TYPE, _set_default_type)
+    yield around_internal(internals.DEFAULT_DEVICE_TYPE, _default_device_type)
+    yield from _tensor_types()
+
+
+def _tensor_types() -> Iterator[Patch]:
+    real_types = {f"{real.__module__}.{real.__name__}": real for real in internals.TENSOR_CLASSES.value}
+    for name, real in real_types.items():
+        members = {
+            "real": real,
+            "on_cpu": real_types[name.replace(".cuda", "")],
+            "__module__": real.__module__,
+        }
+        # C++ knows a tensor type by its dotted name, so `x.type(stand_in)` also works after the simulation.
+        yield Patch(sys.modules[real.__module__], real.__name__, _TensorType(name, (), members), _REASON)
+
+
+def _place(machine: Machine, operation: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Put a tensor that was just made on the CPU, or that shares the storage of an argument, on `device`."""
+    if not is_on():
+        return tensor
+    with disable_torch_function():
+        if tags.tag_new(tensor, CPU) and device is CPU:
+            machine.report_host_result(operation, [], [tensor])
+        return (
+            tensor
+            if machine.locate(tensor) is device
+            else finish_transfer(machine, operation, tensor, None, device)
+        )
+
+
+def _on_host(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    return _place(machine, original.__name__, original(*args, **kwargs), CPU)
+
+
+def _from_dlpack(machine: Machine, original: Function, /, source: Any, **kwargs: Any) -> Any:
+    if isinstance(source, Tensor) and machine.is_accelerator(tags.device_of(source)):
+        return source.detach().to(kwargs.get("device"), copy=bool(kwargs.get("copy")))
+    return original(source, **kwargs)
+
+
+def _init(machine: Machine, original: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
+    # A Parameter, or a subclass, wraps data that was made elsewhere.
+    if type(tensor) is Tensor and not (args and isinstance(args[0], Tensor)) and is_on():
+        device = default_place(machine)
+        if tags.tag_new(tensor, device) and device is CPU:
+            machine.report_host_result("Tensor", [], [tensor])
+
+
+def _make_wrapper(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Its `device` can be in one of several positions."""
+    wanted = next((value for value in args if isinstance(value, torch.device)), kwargs.get("device"))
+    if wanted is None or torch.device(wanted).type != machine.kind.name:
+        return original(*args, **kwargs)
+    args = tuple(CPU if value is wanted else value for value in args)
+    with disable_torch_function():
+        wrapper = original(*args, **(kwargs | {"device": CPU} if "device" in kwargs else kwargs))
+        # Not by way of the tensor, whose constructor has yet to give it its parts.
+        tags.tag_new_storage(wrapper.untyped_storage(), machine.resolve(wanted))
+    return wrapper
+
+
+def _set_default_type(machine: Machine, original: Function, tensor_type: Any) -> None:
+    on_accelerator = getattr(tensor_type, "is_cuda", False) is True
+    if on_accelerator:
+        machine.resolve("cuda")
+        tensor_type = getattr(torch, tensor_type.__name__.rpartition(".")[2])
+    original(tensor_type.real if isinstance(tensor_type, _TensorType) else tensor_type)
+    machine.part(DefaultTensorType).on_accelerator = on_accelerator
+
+
+def _default_device_type(machine: Machine, original: Function) -> Any:
+    return machine.kind.name if machine.part(DefaultTensorType).on_accelerator else original()

@@ -1,0 +1,98 @@
+"""Functions that replace torch's while a simulation runs.
+
+A module that is imported during a simulation keeps the stand-ins that it imported. So each one looks up the
+running machine when it is called, and is the original again when there is none.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import wraps
+from typing import Any
+
+from torchstray.compat.frames import hide_our_frames
+from torchstray.compat.internals import Internal
+from torchstray.compat.patching import Patch
+from torchstray.devices import machine as machines
+from torchstray.devices.backend import Function
+from torchstray.devices.errors import NotSimulatedError
+from torchstray.devices.machine import Machine
+
+
+def simulated_function(original: Function, simulated: Function, *, kind: str | None = None) -> Function:
+    """A function that calls `simulated(machine, original, *args, **kwargs)` on a machine of that kind."""
+
+    @wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        machine = machines.running
+        try:
+            if machine is None or (kind is not None and kind != machine.kind.name):
+                return original(*args, **kwargs)
+            return simulated(machine, original, *args, **kwargs)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    return call
+
+
+def around(target: Any, name: str, simulated: Function, reason: str, *, kind: str | None = None) -> Patch:
+    """Patch a function or method with `simulated(machine, original, *args, **kwargs)`."""
+    return Patch(target, name, simulated_function(getattr(target, name), simulated, kind=kind), reason)
+
+
+def around_internal(internal: Internal, simulated: Function, *, kind: str | None = None) -> Patch:
+    return around(internal.owner, internal.name, simulated, internal.reason, kind=kind)
+
+
+def replace_functions(
+    targets: tuple[Any, ...], functions: Mapping[str, Function], reason: str, *, kind: str | None = None
+) -> Iterator[Patch]:
+    """Patch each name with `function(machine, *args, **kwargs)`, in those of `targets` that have it.
+
+    The names differ between versions and builds of torch, and a program cannot call one that is not there.
+    """
+    for name, function in functions.items():
+        for target in targets:
+            if hasattr(target, name):
+                yield around(target, name, _without_original(function), reason, kind=kind)
+
+
+def returns(value: object) -> Function:
+    """For `replace_functions`: a function that always gives `value`."""
+    return lambda *args, **kwargs: value
+
+
+def not_simulated(what: str) -> Function:
+    """For `replace_functions`: a function that says that `what` needs real hardware."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotSimulatedError.for_lack_of(what)
+
+    return refuse
+
+
+def simulated_class(original: type, simulated: Function, *, instances: type, kind: str | None = None) -> type:
+    """A class that is `original`, except that calling it is `simulated(machine, original, ...)`.
+
+    That gives either an instance of `original` or one of `instances`, and `isinstance` accepts both.
+    """
+    construct = simulated_function(original, simulated, kind=kind)
+    metaclass: Any = type(original)
+
+    class Meta(metaclass):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:  # noqa: N805
+            return construct(*args, **kwargs) if cls is result else super().__call__(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:  # noqa: N805
+            if cls is result:
+                return isinstance(value, original | instances)
+            return bool(super().__instancecheck__(value))
+
+    result: type = Meta(original.__name__, (original,), {"__module__": original.__module__})
+    return result
+
+
+def _without_original(function: Function) -> Function:
+    def simulated(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return function(machine, *args, **kwargs)
+
+    return simulated

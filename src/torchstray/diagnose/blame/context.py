@@ -1,0 +1,119 @@
+"""One mismatch under investigation."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from torchstray.analysis.history import Creation, History, history_in, history_of
+from torchstray.analysis.model_index import ModelIndex, memory_of
+from torchstray.analysis.stack import receivers, user_location
+from torchstray.compat.frames import is_internal
+from torchstray.devices.events import Mismatch
+from torchstray.diagnose.findings import finding_at, first_line
+from torchstray.diagnose.watches.live_objects import LiveObjects
+from torchstray.diagnose.watches.moves import MoveWatch
+from torchstray.report.finding import Finding, Location, Severity
+
+Memory = UntypedStorage | Tensor
+
+
+class MismatchContext:
+    """The suspects are the misplaced tensors, what they were computed from, and the calls that made those."""
+
+    def __init__(
+        self, mismatch: Mismatch, stack: list[FrameType], live_objects: LiveObjects, moves: MoveWatch
+    ) -> None:
+        self.mismatch = mismatch = _lowest_gpu_is_wrong(mismatch)
+        self.stack = stack
+        self.live_objects = live_objects
+        self.moves = moves
+        self.target: torch.device = mismatch.device
+        self.source: torch.device = next((each.device for each in mismatch.misplaced), torch.device("cpu"))
+        self.used_at = user_location(iter(stack))
+        self.evidence: dict[str, Any] = {"used_at": self.used_at, "raises": first_line(mismatch.error)}
+        self.is_excused = False
+        """Whether a suspect was marked with `torchstray.ignore`."""
+        tensors = [operand.tensor for operand in mismatch.misplaced]
+        memories = [
+            *map(memory_of, tensors),
+            *(source for t in tensors for source in history_of(t).live_sources),
+        ]
+        self._suspects: dict[int, Memory] = {id(memory): memory for memory in memories}
+        self.births: list[Creation] = list(dict.fromkeys(b for t in tensors for b in history_of(t).births))
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._suspects or self.births)
+
+    @property
+    def wants_host(self) -> bool:
+        """Whether the call needs on the CPU what is on the device, as `numpy()` does."""
+        return self.target.type == "cpu" and self.source.type != "meta"
+
+    def suspects(self) -> Iterator[Memory]:
+        """Nearest first. One that is cleared meanwhile is left out."""
+        return (memory for memory in list(self._suspects.values()) if id(memory) in self._suspects)
+
+    def close(self, memory: Memory) -> None:
+        """This one is explained, and with it all that it came from and all that came of it."""
+        history = history_for(memory)
+        derived = [
+            other
+            for other in self._suspects.values()
+            if any(source is memory for source in history_for(other).live_sources)
+        ]
+        for explained in (memory, *history.live_sources, *derived):
+            self._suspects.pop(id(explained), None)
+        self.births = [birth for birth in self.births if birth not in history.births]
+
+    def forget(self, memory: Memory) -> None:
+        """This one is explained, but not what it came from."""
+        del self._suspects[id(memory)]
+
+    def error(self, location: Location | None, **fields: Any) -> Finding:
+        return finding_at(location or self.used_at, severity=Severity.ERROR, **fields, **self.evidence)
+
+    def path_of(self, module: nn.Module, attribute: str) -> str:
+        paths = (
+            holding.path for model in self.models() for holding in model.modules if holding.value is module
+        )
+        return f"{next(paths, '')}.{attribute}".lstrip(".")
+
+    @cached_property
+    def user_frames(self) -> list[FrameType]:
+        """Outermost first."""
+        return [frame for frame in reversed(self.stack) if not is_internal(frame.f_code.co_filename)]
+
+    @cached_property
+    def running_modules(self) -> list[nn.Module]:
+        """Outermost first."""
+        return receivers(self.stack, nn.Module)
+
+    def models(self) -> Iterator[ModelIndex]:
+        """Whole models first, since they give the longest paths. Then what only the stack knows of."""
+        running = self.running_modules
+        models = self.live_objects.models()
+        is_running = {id(module) for module in running}
+        models.sort(key=lambda model: all(id(holding.value) not in is_running for holding in model.modules))
+        covered = {id(holding.value) for model in models for holding in model.modules}
+        yield from (ModelIndex(module) for module in running[:1] if id(module) not in covered)
+        yield from models
+        yield from (ModelIndex(module) for module in running[1:] if id(module) not in covered)
+
+
+def _lowest_gpu_is_wrong(mismatch: Mismatch) -> Mismatch:
+    """Between two GPUs, the device only says which came first. Tensors land on cuda:0 by accident."""
+    misplaced = next((each.device for each in mismatch.misplaced), mismatch.device)
+    if misplaced.type != mismatch.device.type or (misplaced.index or 0) <= (mismatch.device.index or 0):
+        return mismatch
+    others = tuple(each for each in mismatch.operands if each.device == mismatch.device)
+    return replace(mismatch, misplaced=others, device=misplaced) if others else mismatch
+
+
+def history_for(memory: Memory) -> History:
+    return history_in(memory) if isinstance(memory, UntypedStorage) else History()

@@ -1,0 +1,119 @@
+"""The values of names, attributes and items in a stopped frame, read without running any of the program."""
+
+import ast
+import inspect
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import FrameType, FunctionType, MemberDescriptorType
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from torchstray.analysis.source import binding_of, statement_at
+from torchstray.analysis.stack import location_of, variables_of
+from torchstray.compat.modules import own_buffers, own_children, own_parameters
+from torchstray.report.finding import Location
+from torchstray.state.tags import device_of
+
+UNKNOWN: Any = object()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A function at one of its lines."""
+
+    location: Location
+    variables: Mapping[str, Any]
+    globals: Mapping[str, Any]
+    local_names: frozenset[str]
+    """Empty at the top level of a file."""
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Self:
+        code = frame.f_code
+        names = frozenset({*code.co_varnames, *code.co_cellvars})
+        return cls(location_of(frame), variables_of(frame), frame.f_globals, names)
+
+    @classmethod
+    def inside(cls, function: FunctionType, line: int, arguments: Mapping[str, Any]) -> Self:
+        """Of a call that has returned, so only its arguments are known."""
+        code = function.__code__
+        names = frozenset({*code.co_varnames, *code.co_cellvars})
+        return cls(Location(code.co_filename, line), arguments, function.__globals__, names)
+
+    def assignment(self, name: str) -> tuple[ast.expr, Self] | None:
+        """What a local variable was last given, and the scope at that line, where its value is not known."""
+        before = replace(self.location, line=self.location.line - 1)
+        site = binding_of(name, before) if name in self.local_names else None
+        if site is None or (value := _assigned(statement_at(site), name)) is None:
+            return None
+        others = {key: held for key, held in self.variables.items() if key != name}
+        return value, replace(self, location=site, variables=others)
+
+    def value(self, node: ast.expr) -> Any:
+        """UNKNOWN for whatever would have to be computed."""
+        match node:
+            case ast.Constant(value=value):
+                return value
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number))):
+                return -number
+            case ast.Name(id=name):
+                outer = UNKNOWN if name in self.local_names else self.globals.get(name, UNKNOWN)
+                return self.variables.get(name, outer)
+            case ast.Attribute(value=holder, attr=name):
+                return _attribute(self.value(holder), name)
+            case ast.Subscript(value=holder, slice=key):
+                return _item(self.value(holder), self.value(key))
+        return UNKNOWN
+
+
+def is_a(value: object, kind: Any) -> bool:
+    """`isinstance` would read `__class__`, which a proxy can turn into a property."""
+    return issubclass(type(value), kind)
+
+
+def _assigned(statement: ast.stmt | None, name: str) -> ast.expr | None:
+    """The expression that the variable's value is, or is a part of."""
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            pairs = zip(targets, values, strict=False)
+            return next((value for target, value in pairs if getattr(target, "id", None) == name), None)
+        case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value) | ast.For(iter=value):
+            return value
+    return None
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    if holder is UNKNOWN:
+        return UNKNOWN
+    if is_a(holder, Tensor) and name == "device":
+        return device_of(holder)
+    if is_a(holder, nn.Module):
+        for table in (own_parameters(holder), own_buffers(holder), own_children(holder)):
+            if name in table:
+                return table[name]
+    found = inspect.getattr_static(holder, name, UNKNOWN)
+    if type(found) is MemberDescriptorType and not is_a(holder, type):
+        try:
+            return found.__get__(holder)
+        except AttributeError:  # An empty slot.
+            return UNKNOWN
+    if is_a(holder, tuple) and name in (fields := inspect.getattr_static(holder, "_fields", ())):
+        return _item(holder, fields.index(name))
+    return UNKNOWN if inspect.isdatadescriptor(found) else found
+
+
+def _item(holder: Any, key: Any) -> Any:
+    if type(key) not in (int, str):
+        return UNKNOWN
+    if is_a(holder, nn.Module):
+        members = {**own_children(holder), **own_parameters(holder)}
+        holder = members if type(key) is str else list(members.values())
+    for kind in (dict, list, tuple, deque):
+        if is_a(holder, kind):
+            try:
+                return dict.get(holder, key, UNKNOWN) if kind is dict else kind.__getitem__(holder, key)
+            except (IndexError, TypeError):
+                break
+    return UNKNOWN

@@ -1,0 +1,77 @@
+"""`torchstray run --profile`: what a program would cost on a GPU, and why."""
+
+import torch  # noqa: F401 - Before any module of ours is half loaded: see `diagnose.subprocesses`.
+
+from torchstray.compat.patching import patched
+from torchstray.devices.cuda.allocator import allocator_of
+from torchstray.devices.cuda.card import CARDS
+from torchstray.devices.machine import Machine
+from torchstray.diagnose.watches.live_objects import LiveObjects
+from torchstray.profiling import foreach
+from torchstray.profiling.advice import Advisor
+from torchstray.profiling.kernels import Kernels
+from torchstray.profiling.line_costs import LineCosts
+from torchstray.profiling.repeats import Repeats
+from torchstray.profiling.roofline import ROOFLINES, cost_of, duration_of, verdict_on
+from torchstray.profiling.steps import Clock, Steps
+from torchstray.profiling.totals import NOTHING, total_of
+from torchstray.profiling.traffic import Traffic
+from torchstray.report.finding import Finding
+from torchstray.report.profile import DeviceMemory, Profile, ProfiledLine
+
+
+class Profiler:
+    """Made inside a simulation of CUDA, before the program starts. It counts until the simulation ends."""
+
+    def __init__(self, machine: Machine, live_objects: LiveObjects, gpu_model: str) -> None:
+        self._machine = machine
+        self._card = CARDS[gpu_model]
+        self._roofline = ROOFLINES[gpu_model]
+        self._line_costs = LineCosts()
+        self._allocator = allocator_of(machine, from_zero=True)
+        self._kernels = Kernels(machine, self._line_costs, self._roofline)
+        self._steps = Steps(self._line_costs, self._allocator, self._kernels)
+        self._repeats = Repeats(live_objects, self._steps)
+        self._traffic = Traffic(self._line_costs, self._roofline, self._kernels, self._repeats)
+
+    def start(self) -> None:
+        machine = self._machine
+        self._kernels.install()
+        self._traffic.install(machine)
+        machine.cleanup.enter_context(patched(foreach.patches(self._line_costs)))
+        machine.cleanup.enter_context(self._steps.installed())
+        machine.global_observers += (self._traffic,)
+
+    def findings(self) -> list[Finding]:
+        return [repeat.constant.finding(repeat.tally) for repeat in self._repeats]
+
+    def profile(self) -> Profile:
+        clock, totals = self._steps.clock(), self._line_costs.sheet()
+        steady = {
+            line: clock.end.get(line, NOTHING).minus(clock.start.get(line, NOTHING)).per(clock.steady_steps)
+            for line in sorted(totals, key=lambda line: (line.file, line.line))
+        }
+        step = total_of(steady)
+        advisor = Advisor(steady, clock.steps, self._steps.batch, list(self._repeats), self._roofline)
+        return Profile(
+            card=self._card.name,
+            steps=clock.steps,
+            unit=clock.unit,
+            steady_steps=clock.steady_steps,
+            verdict=verdict_on(step),
+            seconds=duration_of(step),
+            step=cost_of(step),
+            before=total_of(clock.start).counts,
+            after=total_of(totals).minus(total_of(clock.end)).counts,
+            lines=tuple(ProfiledLine(line, totals[line].counts, cost_of(steady[line])) for line in steady),
+            changes=advisor.changes(),
+            memory=self._memory(clock),
+            assumptions=self._roofline.assumptions(),
+        )
+
+    def _memory(self, clock: Clock) -> tuple[DeviceMemory, ...]:
+        return tuple(
+            DeviceMemory(str(device), live, usage.highest, self._card.total_memory)
+            for (device, usage), live in zip(self._allocator.usage.items(), clock.live, strict=True)
+            if usage.highest
+        )

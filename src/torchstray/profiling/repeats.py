@@ -1,0 +1,143 @@
+"""Notices data that is uploaded again and again, and has not changed in between.
+
+A data set's batches come round again in each epoch, and are no fault. So an upload is a repeat only if a
+model holds the data, or if its line uploaded the very same data the time before.
+"""
+
+import ctypes
+import zlib
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchstray.analysis.stack import current_phase
+from torchstray.compat.backing import storage_dict
+from torchstray.compat.frames import caller_site
+from torchstray.compat.kernels import unseen_by_dispatch_modes
+from torchstray.compat.storage import storage_of
+from torchstray.diagnose.watches.live_objects import LiveObjects
+from torchstray.profiling import constants
+from torchstray.profiling.constants import Constant
+from torchstray.profiling.steps import Steps
+from torchstray.profiling.totals import NOTHING, Totals
+
+_RUNS = "_torchstray_uploads"
+_TOO_OFTEN = 3
+_MOST_VIEWS = 64
+_MOST_STREAKS = 4096
+_MOST_FRUITLESS_SEARCHES = 16
+
+_Key = TypeVar("_Key")
+
+
+@dataclass
+class Repeat:
+    """All the repeated uploads of one constant, or of its like in each instance of a class."""
+
+    constant: Constant
+    tally: Totals = NOTHING
+    spans_steps: bool = False
+
+
+@dataclass
+class _Run:
+    """The uploads of one piece of data."""
+
+    digest: Hashable
+    tally: Totals = NOTHING
+    rounds: int = 0
+    """In how many different steps, or calls of a model, it was uploaded."""
+    last_round: int = -1
+    repeat: Repeat | None = None
+
+    def add(self, upload: Totals, ticks: int) -> None:
+        self.tally = self.tally.plus(upload)
+        self.rounds += ticks != self.last_round
+        self.last_round = ticks
+        if self.repeat is not None:
+            self.repeat.tally = self.repeat.tally.plus(upload)
+            self.repeat.spans_steps |= self.rounds >= _TOO_OFTEN
+
+    @property
+    def has_just_repeated(self) -> bool:
+        return self.tally.to_device == _TOO_OFTEN
+
+
+class Repeats:
+    def __init__(self, live_objects: LiveObjects, steps: Steps) -> None:
+        self._live_objects = live_objects
+        self._steps = steps
+        self._streaks: dict[Hashable, _Run] = {}
+        self._repeats: dict[Hashable, Repeat] = {}
+        self._fruitless: Counter[Hashable] = Counter()
+
+    def __iter__(self) -> Iterator[Repeat]:
+        """A loop in the set-up may well copy one tensor several times, for as many layers."""
+        for repeat in self._repeats.values():
+            is_all_there_is = not self._steps.ticks and not repeat.constant.is_rebuilt
+            if repeat.constant.is_held or repeat.spans_steps or is_all_there_is:
+                yield repeat
+
+    def on_upload(self, source: Tensor, upload: Totals) -> None:
+        storage = storage_of(source)
+        if storage is None or not _is_plain_data(source):
+            return
+        digest, site = _digest(source), caller_site()
+        own = _run_of(storage_dict(storage).setdefault(_RUNS, {}), digest, digest, _MOST_VIEWS)
+        own.add(upload, self._steps.ticks)
+        if own.has_just_repeated and self._is_worth_a_search(site):
+            self._confirm(own, constants.held(self._live_objects, storage))
+            self._fruitless[site] += own.repeat is None
+        if own.repeat is None:
+            self._extend_streak((site, self._steps.running_module), source, storage, own, upload)
+
+    def _extend_streak(
+        self, key: Hashable, source: Tensor, storage: UntypedStorage, own: _Run, upload: Totals
+    ) -> None:
+        streak = _run_of(self._streaks, key, own.digest, _MOST_STREAKS)
+        streak.add(upload, self._steps.ticks)
+        if streak.has_just_repeated:
+            is_rebuilt = own.tally.to_device < _TOO_OFTEN
+            self._confirm(
+                streak, constants.identify(self._live_objects, source, storage, is_rebuilt=is_rebuilt)
+            )
+
+    def _is_worth_a_search(self, site: Hashable) -> bool:
+        """A search walks every model, and a model may upload its own batches."""
+        return self._fruitless[site] < _MOST_FRUITLESS_SEARCHES and current_phase().is_computing
+
+    def _confirm(self, run: _Run, constant: Constant | None) -> None:
+        if constant is not None:
+            run.repeat = self._repeats.setdefault(constant.cause, Repeat(constant))
+            run.repeat.tally = run.repeat.tally.plus(run.tally)
+            run.repeat.spans_steps |= run.rounds >= _TOO_OFTEN
+
+
+def _run_of(runs: dict[_Key, _Run], key: _Key, digest: Hashable, most: int) -> _Run:
+    """The run under `key`, or a new one if that was of other data. Only the latest `most` are kept."""
+    run = runs.pop(key, None)
+    if len(runs) >= most:
+        del runs[next(iter(runs))]
+    runs[key] = run = run if run is not None and run.digest == digest else _Run(digest)
+    return run
+
+
+def _is_plain_data(tensor: Tensor) -> bool:
+    """A weight that is kept on the CPU, and is uploaded for each use, is offloaded on purpose."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def _digest(tensor: Tensor) -> Hashable:
+    """Of the values, since the version counter misses writes through NumPy, and data that is made anew."""
+    with unseen_by_dispatch_modes():
+        packed = tensor.contiguous()
+    data = (ctypes.c_char * packed.nbytes).from_address(packed.data_ptr())
+    return tensor.shape, tensor.dtype, zlib.crc32(data)

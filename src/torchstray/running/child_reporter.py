@@ -1,0 +1,131 @@
+"""A child process's part in a run: it keeps its tally up to date, since it may be killed without warning."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torchstray.analysis.stack import raised_at
+from torchstray.compat.processes import at_process_end, in_forked_children
+from torchstray.devices.errors import NotSimulatedError
+from torchstray.devices.events import Mismatch, Observer
+from torchstray.devices.simulation import Simulation
+from torchstray.diagnose.diagnosis import FullDiagnosis
+from torchstray.diagnose.findings import FindingSet, first_line, format_location
+from torchstray.postmortem import annotate
+from torchstray.report.finding import Finding
+from torchstray.report.report import Report
+from torchstray.running.child_processes import tell_of_step_limit
+from torchstray.running.child_results import ChildResult
+from torchstray.running.folder import new_stem
+from torchstray.running.native import Hardware
+from torchstray.running.ranks import own_rank
+
+
+class ChildReporter(Observer):
+    """In the first process it sleeps, and wakes in each child that is forked from there."""
+
+    def __init__(
+        self,
+        simulation: Simulation | Hardware,
+        diagnosis: FullDiagnosis,
+        survey: Callable[[], list[Finding]],
+        step_limit: int | None,
+    ) -> None:
+        self._simulation = simulation
+        self._diagnosis = diagnosis
+        self._survey = survey
+        self._step_limit = step_limit or float("inf")
+        self._stem: Path | None = None
+        self._inherited = self._written = ChildResult(Report())
+        self._surveyed: list[Finding] = []
+        self._blamed: list[Finding] = []
+        self._name = f"Rank {os.environ['RANK']}" if "RANK" in os.environ else "A child process"
+
+    @contextmanager
+    def installed(self, folder: Path, head: int) -> Iterator[None]:
+        self._folder, self._head = folder, head
+        self._is_installed = True
+        self._simulation.observers.append(self)
+        in_forked_children(self, ChildReporter._begin)
+        if os.getpid() != head:
+            self._begin()
+        try:
+            with register_optimizer_step_post_hook(lambda *_: self._on_step()):
+                yield
+        finally:
+            self._is_installed = False
+
+    def on_mismatch(self, mismatch: Mismatch) -> None:
+        # One mismatch can be repeated a million times.
+        if (findings := list(self._diagnosis.ledger)) != self._blamed:
+            self._blamed = findings
+            self._write()
+
+    def _begin(self) -> None:
+        if self._is_installed:
+            self._stem, self._surveyed = new_stem(self._folder), []
+            counts = self._diagnosis.training.steps, self._simulation.operations
+            self._inherited = ChildResult(Report(), *counts)
+            # Most workers add nothing to what they were forked with, and so leave no file.
+            self._written = self._tally()
+            at_process_end(self._end)
+
+    def _on_step(self) -> None:
+        if self._stem is None:
+            return
+        steps = self._diagnosis.training.steps
+        if steps.bit_count() == 1 or steps >= self._step_limit:
+            self._surveyed = self._survey()
+        self._write()
+        if steps >= self._step_limit:
+            tell_of_step_limit(self._head)
+            sys.exit()
+
+    def _end(self) -> None:
+        # A forked worker that never used the device has nothing to add about its parent's models.
+        if self._simulation.operations > self._inherited.operations and not self._written.met_steps:
+            self._surveyed = self._survey()
+        if error := _fatal_error():
+            self._diagnosis.ledger.extend(annotate(error, self._diagnosis))
+        self._write(error)
+
+    def _write(self, error: BaseException | None = None) -> None:
+        if self._stem is None:
+            return
+        if (tally := self._tally(error)) != self._written:
+            tally.write(self._stem)
+            self._written = tally
+
+    def _tally(self, error: BaseException | None = None) -> ChildResult:
+        if (rank := own_rank()) is not None:
+            self._name = f"Rank {rank}"
+        steps = self._diagnosis.training.steps
+        findings = tuple(FindingSet([*self._surveyed, *self._diagnosis.ledger]))
+        caveats = (*self._simulation.caveats, *([self._cause_of_death(error)] if error else []))
+        return ChildResult(
+            Report(findings, caveats=caveats),
+            steps - self._inherited.steps,
+            self._simulation.operations - self._inherited.operations,
+            met_steps=steps >= self._step_limit,
+            met_limit=isinstance(error, NotSimulatedError),
+        )
+
+    def _cause_of_death(self, error: BaseException) -> str:
+        where = format_location(raised_at(error))
+        if isinstance(error, NotSimulatedError):
+            return f"{self._name} was stopped at {where} by a limit of the simulator: {first_line(error)}"
+        if "invalid device ordinal" in first_line(error):
+            return f"{self._name} asked at {where} for a GPU that is not there. `--gpus` sets how many are."
+        return f"{self._name} ended with {type(error).__name__} at {where}."
+
+
+def _fatal_error() -> BaseException | None:
+    """What is ending this process. `mp.spawn` catches it, and exits while it handles it."""
+    error = sys.exception() or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    return error if isinstance(error, Exception) else None

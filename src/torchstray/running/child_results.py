@@ -1,0 +1,47 @@
+"""What each child process has found and done so far, in a file that the first process reads."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchstray.report.json_format import from_data, to_data
+from torchstray.report.report import Report
+from torchstray.running.folder import post
+
+_SUFFIX = ".json"
+
+
+@dataclass(frozen=True)
+class ChildResult:
+    report: Report
+    steps: int = 0
+    operations: int = 0
+    met_steps: bool = False
+    """Whether `--steps` ended the process."""
+    met_limit: bool = False
+    """Whether a limit of the simulator ended the process."""
+    processes: int = 0
+    """How many used the device."""
+
+    def write(self, stem: Path) -> None:
+        post(stem.with_suffix(_SUFFIX), json.dumps(vars(self) | {"report": to_data(self.report)}).encode())
+
+
+def total(tallies: Sequence[ChildResult]) -> ChildResult:
+    """Findings are sorted, so that the one that is kept of each cause does not depend on process ids."""
+    findings = sorted((finding for tally in tallies for finding in tally.report.findings), key=repr)
+    caveats = sorted({caveat for tally in tallies for caveat in tally.report.caveats})
+    return ChildResult(
+        Report(tuple(findings), caveats=tuple(caveats)),
+        sum(tally.steps for tally in tallies),
+        sum(tally.operations for tally in tallies),
+        any(tally.met_steps for tally in tallies),
+        any(tally.met_limit for tally in tallies),
+        sum(tally.operations > 0 for tally in tallies),
+    )
+
+
+def tallies_in(folder: Path) -> list[ChildResult]:
+    records = (json.loads(path.read_text()) for path in sorted(folder.glob(f"*{_SUFFIX}")))
+    return [ChildResult(**record | {"report": from_data(record["report"])}) for record in records]

@@ -1,0 +1,115 @@
+"""The first process of a run. It executes the program, and makes one report for all the processes."""
+
+import os
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+from torchstray.device_names import NATIVE, span_of
+from torchstray.diagnose.findings import FindingSet, finding_at
+from torchstray.postmortem import annotate
+from torchstray.report.finding import Finding, Severity
+from torchstray.report.profile import Profile
+from torchstray.report.profile_wording import overflows
+from torchstray.report.report import Report
+from torchstray.report.wording import counted
+from torchstray.rules import Rule
+from torchstray.running.child_processes import ChildProcesses
+from torchstray.running.endings import Ending, end_with, wait_for_threads
+from torchstray.running.native import Hardware
+from torchstray.running.notebooks import NotebookProgram, is_notebook
+from torchstray.running.options import RunOptions
+from torchstray.running.program import Program, UnusableProgramError
+from torchstray.running.progress import progress_shown
+from torchstray.running.watchers import Watchers, join
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    status: int
+    """The program's own exit status."""
+
+
+def run_program(program: Program, options: RunOptions) -> Outcome:
+    if not is_notebook(program):
+        return _MainProcess(options).run(program)
+    notebook = NotebookProgram(program.target, program.args)
+    outcome = _MainProcess(options).run(notebook)
+    return replace(outcome, report=notebook.in_cells(outcome.report))
+
+
+class _MainProcess:
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+        self._family = ChildProcesses()
+        self._watchers = Watchers(options)
+
+    def run(self, program: Program) -> Outcome:
+        with (
+            progress_shown(self._progress),
+            self._family.founded(join, self._options),
+            self._watchers.installed(self._family.folder, os.getpid()),
+            program.as_main() as main,
+        ):
+            ending, findings = self._execute(program, main)
+            if not ending.status:
+                self._family.let_finish()
+            profile = self._profile()
+        return self._outcome(ending, findings, profile)
+
+    def _execute(self, program: Program, main: ModuleType) -> tuple[Ending, list[Finding]]:
+        try:
+            with self._family.awaited():
+                program.execute(main)
+                wait_for_threads()
+        except UnusableProgramError:
+            raise
+        except BaseException as error:
+            # Here the traceback still keeps alive the models in the program's local variables.
+            diagnosis = self._watchers.diagnosis
+            diagnosis.ledger.extend(annotate(error, diagnosis))
+            return end_with(error), self._watchers.findings()
+        return Ending(), self._watchers.findings()
+
+    def _profile(self) -> Profile | None:
+        profiles = self._watchers.profiles
+        return profiles.chosen(has_children=self._family.tally().processes > 0) if profiles else None
+
+    def _outcome(self, ending: Ending, own: list[Finding], profile: Profile | None) -> Outcome:
+        """Once the other processes have ended."""
+        devices, children = self._watchers.devices, self._family.tally()
+        ending = ending.given(children)
+        findings = tuple(FindingSet([*self._watchers.extra_findings(), *own, *children.report.findings]))
+        is_used = self._options.device == NATIVE or devices.operations or children.operations
+        if not (is_used or ending.status or findings):
+            findings = (_unused_device(self._options.device),)
+        caveats = (
+            *devices.caveats,
+            *children.report.caveats,
+            *filter(None, [ending.caveat]),
+            *(overflows(profile) if profile else ()),
+        )
+        report = Report(findings, f"Ran {self._progress()}.", tuple(dict.fromkeys(caveats)), profile=profile)
+        return Outcome(report, ending.status)
+
+    def _progress(self) -> str:
+        devices, children = self._watchers.devices, self._family.tally()
+        steps = counted(self._watchers.diagnosis.training.steps + children.steps, "optimizer step")
+        operations = devices.operations + children.operations
+        processes = children.processes + bool(devices.operations)
+        spread = f" in {processes} processes" if processes > 1 else ""
+        if isinstance(devices, Hardware):
+            return f"{steps} and {devices.account(operations, spread)}"
+        place = span_of(devices.kind, devices.gpus)
+        return f"{steps} and {counted(operations, 'operation')}{spread} on simulated {place}"
+
+
+def _unused_device(kind: str) -> Finding:
+    return finding_at(
+        None,
+        rule=Rule.DEVICE_MISMATCH,
+        severity=Severity.WARNING,
+        message=f"the program never used the simulated {kind} device, so no move was checked",
+        detail="It may need an option that selects the device, or it may name the CPU outright.",
+        help=f'model.to("{kind}")',
+    )

@@ -1,0 +1,143 @@
+"""Running a notebook's cells in order, in one namespace, with no kernel."""
+
+import __future__
+
+import ast
+import asyncio
+import inspect
+import itertools
+import linecache
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+
+from torchstray.compat.patching import Patch, patched
+from torchstray.lint.files.notebook import Notebook
+from torchstray.lint.files.source import LINE, UnusableFileError
+from torchstray.report.finding import Finding, Location
+from torchstray.report.report import Report
+from torchstray.report.sources import Sources
+from torchstray.running.program import Program, UnusableProgramError
+
+# It only measures, and later cells need what its statement does.
+_TIMED = re.compile(r"(\s*(?:[\w., ]+=\s*)?)%time\s+(?=\S)")
+_TIMED_CELL = re.compile(r"\s*%%time\b")
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class _Cell:
+    number: int
+    """Among the cells of every type, from 1."""
+    file: str
+    """The name under which it is compiled. It reads as a report would name the cell."""
+    lines: list[str]
+    skipped: list[int]
+    """The lines where a magic or a shell command starts."""
+
+
+def is_notebook(program: Program) -> bool:
+    return not program.is_module and program.target.lower().endswith(".ipynb")
+
+
+@dataclass(frozen=True)
+class NotebookProgram(Program):
+    @contextmanager
+    def as_main(self) -> Iterator[ModuleType]:
+        """As in Jupyter, the cells run in the notebook's folder and there is no `__file__`."""
+        cells = self._cells
+        with super().as_main() as main, chdir(Path(self._path).parent), patched(_surroundings()):
+            # A time of None tells `linecache` that there is no file to check the lines against.
+            linecache.cache.update({cell.file: (0, None, cell.lines, cell.file) for cell in cells})
+            vars(main)["display"] = _display
+            yield main
+
+    def execute(self, main: ModuleType) -> None:
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        runner = asyncio.Runner()  # It makes no loop until a cell awaits.
+        try:
+            for cell in self._cells:
+                code = compile("".join(cell.lines), cell.file, "exec", flags, dont_inherit=True)
+                flags |= code.co_flags & __future__.annotations.compiler_flag
+                result = eval(code, vars(main))
+                if code.co_flags & inspect.CO_COROUTINE:
+                    runner.run(result)
+        finally:
+            runner.close()
+
+    def in_cells(self, report: Report) -> Report:
+        """`report` with its places as cells of the notebook, and with what was skipped."""
+        findings = tuple(map(self._in_cell, report.findings))
+        caveats = (*self._caveats(), *report.caveats)
+        profile = report.profile and report.profile.relocated(self._locate)
+        return replace(report, findings=findings, caveats=caveats, profile=profile)
+
+    def _in_cell(self, finding: Finding) -> Finding:
+        finding = replace(finding, used_at=finding.used_at and self._locate(finding.used_at))
+        place = finding.location and self._locate(finding.location)
+        return replace(finding, file=place.file, cell=place.cell) if place else finding
+
+    def _locate(self, location: Location) -> Location:
+        cells = (cell for cell in self._cells if cell.file == location.file)
+        return next((Location(self._path, location.line, cell.number) for cell in cells), location)
+
+    def _caveats(self) -> Iterator[str]:
+        places = [f"cell {cell.number}:{line}" for cell in self._cells for line in cell.skipped]
+        if places:
+            rest = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
+            kind = "magics or shell commands" if len(places) > 1 else "magic or shell command"
+            yield f"Skipped {len(places)} {kind}, at {', '.join(places[:_MOST_NAMED])}{rest}."
+
+    @cached_property
+    def _path(self) -> str:
+        return str(Path(self.target).absolute())
+
+    @cached_property
+    def _cells(self) -> list[_Cell]:
+        try:
+            notebook = Notebook(self._path, Path(self._path).read_bytes())
+        except OSError as error:
+            raise UnusableProgramError(f"can't open file {self.target!r}: {error.strerror}") from None
+        except UnusableFileError as error:
+            raise UnusableProgramError(f"can't run {self.target!r}: {error}") from None
+        if not notebook.text:
+            raise UnusableProgramError(f"can't run {self.target!r}: it has no cell of Python code")
+        sources, lines = Sources(), enumerate(LINE.findall(notebook.text), 1)
+        return [
+            self._cell(number, [line for _, line in group], sources)
+            for number, group in itertools.groupby(lines, lambda pair: notebook.locate(pair[0]).cell or 0)
+        ]
+
+    def _cell(self, number: int, python: list[str], sources: Sources) -> _Cell:
+        """`python` has the cell's lines with each magic blanked."""
+        lines = [line.rstrip("\r\n") + "\n" for line in python]
+        skipped: list[int] = []
+        for index, written in enumerate(sources.lines(self._path, number)):
+            if written.strip() == lines[index].strip() or _TIMED_CELL.match(written):
+                continue
+            if _TIMED.match(written):
+                lines[index] = _TIMED.sub(r"\1", written, count=1) + "\n"
+            elif lines[index].strip() or not skipped:  # A line that is all blank continues a command.
+                skipped.append(index + 1)
+        return _Cell(number, f"{self._path}:cell {number}", lines, skipped)
+
+
+def _surroundings() -> Iterator[Patch]:
+    if "MPLBACKEND" not in os.environ:
+        yield Patch(
+            os.environ, "MPLBACKEND", "agg", "In a notebook, `plt.show()` opens no window to wait for."
+        )
+    if sys.excepthook is sys.__excepthook__:
+        reason = "Before Python 3.13 the built-in hook shows only the lines of real files."
+        yield Patch(sys, "excepthook", traceback.print_exception, reason)
+
+
+def _display(*values: object, **_options: object) -> None:
+    print(*map(repr, values), sep="\n")

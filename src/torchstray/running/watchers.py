@@ -1,0 +1,100 @@
+"""What each process of a run has on: the devices, the diagnosis, and whatever the options add."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torchstray.compat.processes import at_process_end
+from torchstray.device_names import NATIVE
+from torchstray.devices.cuda.card import install_card
+from torchstray.devices.simulation import Simulation
+from torchstray.diagnose.containment import contained
+from torchstray.diagnose.diagnosis import FullDiagnosis
+from torchstray.report.finding import Finding
+from torchstray.running.child_processes import options_in
+from torchstray.running.child_reporter import ChildReporter
+from torchstray.running.endings import StepLimitReached
+from torchstray.running.leftovers import left_behind
+from torchstray.running.native import Hardware
+from torchstray.running.options import RunOptions
+from torchstray.running.ranks import enlist, is_launched_rank
+
+if TYPE_CHECKING:
+    from torchstray.running.profiles import Profiles
+
+
+class Watchers:
+    def __init__(self, options: RunOptions) -> None:
+        self.diagnosis = FullDiagnosis()
+        self.profiles = _profiles_for(options, self.diagnosis)
+        self.devices = _devices_for(options, self.diagnosis)
+        self._options = options
+        self._extras: list[Sequence[Finding]] = []
+
+    @contextmanager
+    def installed(self, folder: Path, head: int) -> Iterator[None]:
+        """The processes of the run share `folder`, and `head` is the process id of the first."""
+        with ExitStack() as stack:
+            stack.enter_context(self.devices)
+            stack.enter_context(self.diagnosis.installed())
+            install_card(self._options.gpu_model)
+            if self.profiles:
+                stack.enter_context(self.profiles.installed(folder, head))
+            member = ChildReporter(self.devices, self.diagnosis, self._all_findings, self._options.steps)
+            stack.enter_context(member.installed(folder, head))
+            stack.enter_context(register_optimizer_step_post_hook(self._stop_at_step_limit))
+            self._extras = [stack.enter_context(extra()) for extra in self._options.extras]
+            yield
+
+    def findings(self) -> list[Finding]:
+        """Ask while the program's models are alive."""
+        notes: list[Finding] = []
+        with contained("listing harmless strays"):
+            notes = [note for model in self.diagnosis.live_objects.models() for note in left_behind(model)]
+        return [*self.diagnosis.findings(), *(self.profiles.findings() if self.profiles else ()), *notes]
+
+    def extra_findings(self) -> list[Finding]:
+        return [finding for extra in self._extras for finding in extra]
+
+    def _all_findings(self) -> list[Finding]:
+        return [*self.extra_findings(), *self.findings()]
+
+    def _stop_at_step_limit(self, *_: object) -> None:
+        if self._options.steps and self.diagnosis.training.steps >= self._options.steps:
+            raise StepLimitReached
+
+
+def join(folder: str, head: int) -> ExitStack:
+    """Take part in the run for the rest of a child process's life."""
+    stack = ExitStack()
+    if options := options_in(Path(folder)):
+        if is_launched_rank():
+            enlist(Path(folder))
+        stack.enter_context(Watchers(options).installed(Path(folder), head))
+        at_process_end(stack.close)
+    elif is_launched_rank():
+        sys.exit("torchstray: the run that started this rank is over.")
+    return stack
+
+
+def _devices_for(options: RunOptions, diagnosis: FullDiagnosis) -> Simulation | Hardware:
+    if options.device == NATIVE:
+        return Hardware(diagnosis)
+    return Simulation(
+        options.device,
+        gpus=options.gpus,
+        observers=diagnosis.observers,
+        continue_on_mismatch=not options.strict,
+    )
+
+
+def _profiles_for(options: RunOptions, diagnosis: FullDiagnosis) -> "Profiles | None":
+    if not options.profile:
+        return None
+    from torchstray.running.profiles import Profiles  # Other runs do not pay for its imports.
+
+    return Profiles(diagnosis.live_objects, options.gpu_model)
