@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from torchstray.device_names import DEFAULT_GPU_MODEL, GPU_MODELS, KINDS
-from torchstray.devices.cuda.card import CARDS
+from torchstray.device_names import BACKENDS, DEFAULT_GPU_MODEL, GPU_MODELS
+from torchstray.devices.cards import CARDS
 from torchstray.devices.simulation import Simulation
 from torchstray.profiling.roofline import ROOFLINES
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", BACKENDS)
 def test_each_kind_is_simulated_and_has_rules(kind):
     with Simulation(kind), pytest.raises(RuntimeError, match=r"same device|XLA tensor"):
         torch.ones(2, 2, device=kind) @ torch.ones(2, 2)

@@ -68,7 +68,7 @@ def _on_cpu(trial: Trial) -> Any:
 
 def _carrying_on(simulation: Simulation, trial: Trial, placement: str) -> Any:
     simulation.continue_on_mismatch = True
-    _, result = attempt(trial, simulation.kind, placement)
+    _, result = attempt(trial, simulation.device, placement)
     simulation.continue_on_mismatch = False
     return result
 
@@ -76,7 +76,7 @@ def _carrying_on(simulation: Simulation, trial: Trial, placement: str) -> Any:
 def _compare(
     simulation: Simulation, name: str, trial: Trial, placement: str, real: str, expected: Any
 ) -> Comparison:
-    simulated, result = attempt(trial, simulation.kind, placement)
+    simulated, result = attempt(trial, simulation.device, placement)
     if is_ok(real):
         grade = Grade.SAME_RESULT if simulated == real else Grade.OTHER_DEVICE
         grade = grade if is_ok(simulated) else Grade.FALSE_ALARM

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import torchstray
 from torchstray.compat.internals import UnsupportedTorchError
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.simulation import Simulation, active
@@ -174,3 +175,31 @@ compiled(torch.ones(2, 1, 4))
 assert len(graphs) == 1
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_threads_may_leave_in_the_order_in_which_they_entered():
+    originals = nn.Module.__init__, nn.Module._apply
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+    seen = []
+
+    def first():
+        with torchstray.simulate():
+            first_in.set()
+            second_in.wait(20)
+        first_out.set()
+
+    def second():
+        first_in.wait(20)
+        with torchstray.simulate():
+            second_in.set()
+            first_out.wait(20)
+            seen.append(nn.Linear(1, 1).cuda().weight.is_cuda)
+
+    threads = [threading.Thread(target=work) for work in (first, second)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == [True]
+    assert (nn.Module.__init__, nn.Module._apply) == originals
+    assert active() is None

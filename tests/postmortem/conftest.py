@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.inline_programs import run  # noqa: F401
+from tests.inline_programs import as_marked, run  # noqa: F401
 from torchstray.postmortem import annotate
 from torchstray.rules import Rule
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from torchstray.devices.cuda.card import CARDS
+from torchstray.devices.cards import CARDS
 from torchstray.profiling.roofline import LAUNCH_SECONDS, verdict_on
 from torchstray.profiling.totals import Totals
 from torchstray.report.profile import Verdict

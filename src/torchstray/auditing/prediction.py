@@ -13,6 +13,7 @@ from torchstray.auditing.request import Request
 from torchstray.compat.hooks import overrides_move
 from torchstray.compat.parameters import can_take_data
 from torchstray.compat.patching import Patch, patched
+from torchstray.devices.backend import backend_named
 from torchstray.diagnose.findings import first_line
 from torchstray.diagnose.splits import SharedPair, links_in
 from torchstray.state.holding import Reference, ReferenceKind
@@ -45,7 +46,7 @@ def predict(request: Request, inventory: ModelIndex) -> Prediction:
 
 def _by_the_rules(request: Request, inventory: ModelIndex) -> Prediction:
     """What `nn.Module` does: CUDA keeps each Parameter object, XLA does not, and buffers are rebound."""
-    replaces = request.device.type == "xla"
+    replaces = backend_named(request.device.type).replaces_parameters
     kept = (
         ()
         if replaces
@@ -115,7 +116,7 @@ class _DryMove(TorchFunctionMode):
         copy = next(filter(None, map(self.copy_in, given)), None)
         name = getattr(func, "__name__", "")
         if func is can_take_data:
-            return self._device.type == "cuda" or copy is None
+            return copy is None or not backend_named(self._device.type).replaces_parameters
         if name == "__set__" or (
             name.endswith("_") and name[0] != "_" and name not in ("requires_grad_", "set_")
         ):

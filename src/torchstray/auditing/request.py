@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.compat.modules import uncompiled
-from torchstray.device_names import KINDS
+from torchstray.device_names import BACKENDS
 from torchstray.devices.simulation import active
 from torchstray.state.tags import device_of
 
@@ -66,8 +66,8 @@ class Request:
             raise TypeError(f"audit() takes a torch.nn.Module, not {_describe(model)}{hint}")
         optimizers = checked_optimizers(optimizer)
         kind, _, index = str(device).partition(":")
-        if kind not in KINDS or (index and not index.isdigit()):
-            raise ValueError(f"Cannot audit for the device {device!r}. Choose from: {', '.join(KINDS)}.")
+        if kind not in BACKENDS or (index and not index.isdigit()):
+            raise ValueError(f"Cannot audit for the device {device!r}. Choose from: {', '.join(BACKENDS)}.")
         if dtype is not None and not (
             isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
         ):

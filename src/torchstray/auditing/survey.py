@@ -11,6 +11,7 @@ from torchstray.auditing.optimizers import held_by, survey_optimizers
 from torchstray.auditing.prediction import Prediction, predict
 from torchstray.auditing.request import Request
 from torchstray.compat.storage import disable_torch_function
+from torchstray.devices.backend import backend_named
 from torchstray.diagnose.blame.held import bypassing_override
 from torchstray.diagnose.findings import NOT_SAVED, NOT_SWITCHED, finding_for
 from torchstray.diagnose.meta import leftover, on_meta
@@ -83,7 +84,7 @@ def _registered_by_hand(request: Request, stray: Stray) -> tuple[Severity, str] 
     if stray.rule is not Rule.UNREGISTERED_MODULE or stray.twin is None:
         return None
     fate = f"is no child, and its weights are registered by hand as `{stray.twin}`"
-    if request.device.type == "xla":
+    if backend_named(request.device.type).replaces_parameters:
         return Severity.ERROR, f"{fate}; a move to XLA separates the two, so it never trains"
     return Severity.WARNING, f"{fate}; that works on CUDA, but never trains on XLA"
 

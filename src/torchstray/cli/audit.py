@@ -5,7 +5,7 @@ import sys
 import click
 
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
-from torchstray.device_names import KINDS
+from torchstray.device_names import BACKENDS
 
 
 @click.command()
@@ -18,7 +18,9 @@ from torchstray.device_names import KINDS
     help="One argument of the model, such as 2x3x224x224 or tokens=2x16:long; repeat it for more. "
     "Or a function that returns them all, as NAME in the same file or as FILE_OR_MODULE:NAME.",
 )
-@click.option("--device", type=click.Choice(KINDS), default="cuda", show_default=True, help="Where to move.")
+@click.option(
+    "--device", type=click.Choice([*BACKENDS]), default="cuda", show_default=True, help="Where to move."
+)
 @click.option("--dtype", metavar="DTYPE", help="Also cast the model, for example to bfloat16.")
 @reporting_options()
 def audit(

@@ -5,14 +5,21 @@ import sys
 import click
 
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
-from torchstray.device_names import DEFAULT_GPU_MODEL, GPU_MODELS, KINDS, MOST_GPUS, NATIVE
+from torchstray.device_names import (
+    BACKENDS,
+    DEFAULT_GPU_MODEL,
+    DEVICES_WITH_CARDS,
+    GPU_MODELS,
+    MOST_GPUS,
+    NATIVE,
+)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as with python -m.")
 @click.option(
     "--device",
-    type=click.Choice([*KINDS, NATIVE]),
+    type=click.Choice([*BACKENDS, NATIVE]),
     default="cuda",
     show_default=True,
     help="What to simulate. native uses the real devices.",
@@ -86,7 +93,7 @@ def run(
 
 
 def _require_cuda(device: str, flag: str) -> None:
-    if device != "cuda":
+    if device not in DEVICES_WITH_CARDS:
         why = "on real ones, use torch.profiler" if device == NATIVE else "XLA compiles whole graphs instead"
         raise click.UsageError(
             f"{flag} describes a simulated CUDA device, so it needs --device cuda ({why})."

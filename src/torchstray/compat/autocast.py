@@ -21,7 +21,7 @@ from torchstray.compat.spare_keys import SpareKey
 Cast = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 """Gives an operator's arguments as autocast passes them on."""
 
-_KEY = SpareKey("AutocastIPU")
+_KEY = SpareKey("AutocastHPU")
 _HEADER = "include/ATen/autocast_mode.h"
 
 casting = _KEY.switched_on_for

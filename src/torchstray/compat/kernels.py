@@ -14,28 +14,17 @@ from torch.utils import flop_counter
 from torchstray.compat.internals import Internal
 from torchstray.compat.spare_keys import SpareKey
 
-CompositeOpHook = Callable[[tuple[Any, ...], Callable[[], Any]], Any]
-"""Runs a composite operator. It gets the positional arguments, and a function that makes the call."""
-
 PRINT_TENSOR = Internal("torch._tensor_str", "_str", "`repr`, `str` and `print` of a tensor all end here.")
 CALL_MODULE = Internal(
     "torch.nn", "Module._call_impl", "A global forward hook would make `torch.compile` print a warning."
 )
 
 # A dispatch mode is below autograd, which takes composite operators apart. The keys of autocast are above
-# it, and this one belongs to a backend that nobody has.
-_KEY = SpareKey("AutocastHPU")
+# it. This one belongs to a backend that nobody has, and comes after the one in `compat.autocast`.
+_KEY = SpareKey("AutocastIPU")
 
+composite_hooks_registered = _KEY.registered
 intercept_composite_ops = _KEY.switched_on_for
-
-
-def composite_hooks_registered(wholes: Mapping[str, CompositeOpHook]) -> AbstractContextManager[None]:
-    """Register hooks by aten's `name` or `name.overload`. `intercept_composite_ops` switches them on."""
-    return _KEY.registered({name: partial(_run_whole, whole) for name, whole in wholes.items()})
-
-
-def _run_whole(whole: CompositeOpHook, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return whole(args, partial(operator, *args, **kwargs))
 
 
 def unseen_by_dispatch_modes() -> AbstractContextManager[object]:

@@ -70,6 +70,18 @@ class OperatorMode(TorchDispatchMode):
         return False
 
 
+push_dispatch_mode = torch._C._push_on_torch_dispatch_stack
+"""Unlike a `with` block it sets no global flag, so it is safe in threads and libraries do not notice it."""
+
+
+def pop_dispatch_mode(mode: OperatorMode) -> None:
+    """Leave `mode`. Modes that were entered later and never left stay entered."""
+    top = torch._C._pop_torch_dispatch_stack(None)
+    if top is not mode:
+        pop_dispatch_mode(mode)
+        push_dispatch_mode(top)
+
+
 def is_operator(func: object) -> bool:
     """Whether `func` is one overload of an operator, which is what a dispatch mode calls."""
     return isinstance(func, torch._ops.OpOverload)

@@ -1,6 +1,6 @@
-"""Runs one torch call: finds where its operands are, has a mix judged, and tags what it makes."""
+"""Runs one torch call: finds where its operands are, has a mix checked, and tags what it makes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchstray.devices.backend import Function
 from torchstray.devices.events import Mismatch, Operand
 from torchstray.devices.machine import Machine
 from torchstray.devices.mixing import run_mixed_call
+from torchstray.devices.placement import tensors_in
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 
@@ -43,8 +44,7 @@ def run_on(
     _place_operands(machine, inputs)
     _check_generator(machine, func, kwargs, device, ())
     pinned = kwargs.get("pin_memory")
-    call = partial(func, *args, **(kwargs | {"pin_memory": False} if pinned else kwargs))
-    result = compute(machine, device, call)
+    result = compute(machine, device, func, args, kwargs | {"pin_memory": False} if pinned else kwargs)
     _adopt(machine, func, inputs, result, device)
     if pinned and device is CPU:
         tags.pin(result)
@@ -65,35 +65,34 @@ def run_with(
         return func(*args, **kwargs)
     _check_generator(machine, func, kwargs, device, operands)
     if len(devices) > 1:
-        call = partial(run_mixed_call, machine.kind.name, func, args, kwargs, operands, machine.refuse)
-        result, device = compute(machine, device, call)
+        call = partial(run_mixed_call, machine.backend, func, args, kwargs, operands, machine.refuse)
+        result, device = compute(machine, device, func, args, kwargs, call)
         device = tags.interned(device.type, device.index)
     elif kwargs.get("pin_memory"):
         return run_on(machine, device, func, args, kwargs)
     else:
-        result = compute(machine, device, partial(func, *args, **kwargs))
+        result = compute(machine, device, func, args, kwargs)
     _adopt(machine, func, inputs, result, device)
     return result
 
 
-def compute(machine: Machine, device: torch.device, call: Callable[[], Any]) -> Any:
-    """Make a call that runs on `device`."""
+def compute(
+    machine: Machine,
+    device: torch.device,
+    func: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    call: Callable[[], Any] | None = None,
+) -> Any:
+    """Run `func(*args, **kwargs)` on `device`, by way of `call` if that is given."""
+    call = call or partial(func, *args, **kwargs)
     if device is CPU:
         return call()
     machine.operations += 1
     for wrapper in machine.wrappers:
         call = partial(wrapper, machine, device, call)
-    return call()
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
+    hooks = machine.hooks.wanting(func, args, kwargs)
+    return machine.hooks.run(hooks, device, call) if hooks else call()
 
 
 def tag_results(result: Any, device: torch.device) -> list[Tensor]:
@@ -141,7 +140,7 @@ def _check_generator(
     operands: Sequence[Operand],
 ) -> None:
     generator = kwargs.get("generator")
-    if generator is None or not machine.kind.has_generators or generator.device.type == device.type:
+    if generator is None or not machine.backend.has_generators or generator.device.type == device.type:
         return
     error = RuntimeError(
         f"Expected a '{device.type}' device type for generator but found '{generator.device.type}'"

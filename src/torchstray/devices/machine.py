@@ -12,8 +12,10 @@ from torch import Tensor
 from torchstray.compat.backing import real_device
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Backend, Function, Handler
+from torchstray.devices.cards import GpuSpec
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.events import Mismatch, Observer, Operand, Transfer
+from torchstray.devices.operator_hook import OperatorHooks
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 
@@ -42,10 +44,15 @@ class _ThreadState(threading.local):
 
 
 class Machine:
-    def __init__(self, kind: Backend, count: int, handlers: Mapping[Function, Handler]) -> None:
-        self.kind = kind
-        self.devices = tuple(tags.interned(kind.name, index) for index in range(count))
-        self.key = f"_torchstray_{kind.name}_{count}"
+    """What is simulated: `count` devices of one backend, which are each a `card` if the backend has cards."""
+
+    def __init__(
+        self, backend: Backend, count: int, card: GpuSpec, handlers: Mapping[Function, Handler]
+    ) -> None:
+        self.backend = backend
+        self.card = card
+        self.devices = tuple(tags.interned(backend.name, index) for index in range(count))
+        self.key = f"_torchstray_{backend.name}_{count}"
         self.handlers = dict(handlers)
         self.scopes: list[SimulationScope] = []
         """The nested simulations, outermost first. Only the last one is told of events."""
@@ -57,6 +64,7 @@ class Machine:
         self.operations = 0
         self.cleanup = ExitStack()
         """Closed when the simulation ends."""
+        self.hooks = OperatorHooks(self.cleanup)
         self.lock = threading.RLock()
         """Held while state that all threads share is changed."""
         self._parts: dict[Callable[[], Any], Any] = {}
@@ -94,31 +102,32 @@ class Machine:
 
     @property
     def is_bad_fork(self) -> bool:
-        return self.kind.fork_error is not None and self._user not in (None, os.getpid())
+        return self.backend.fork_error is not None and self._user not in (None, os.getpid())
 
     def initialize(self) -> None:
         if self.is_bad_fork:
-            raise RuntimeError(self.kind.fork_error)
+            raise RuntimeError(self.backend.fork_error)
         self._user = os.getpid()
 
     def resolve(self, wanted: DeviceLike) -> torch.device:
         """The interned device that a `device=` argument means. An index alone means an accelerator."""
-        device = torch.device(self.kind.name, wanted) if isinstance(wanted, int) else torch.device(wanted)
+        device = torch.device(self.backend.name, wanted) if isinstance(wanted, int) else torch.device(wanted)
         if device.type in ("cpu", "meta"):
             return tags.interned(device.type)
-        if device.type != self.kind.name:
+        if device.type != self.backend.name:
             raise NotSimulatedError(
-                f"There is no {device.type} device: torchstray is simulating a machine with {self.kind.name}."
+                f"There is no {device.type} device: torchstray is simulating a machine with "
+                f"{self.backend.name}."
             )
         self.initialize()
         if device.index is None:
             return self.current
         if device.index >= len(self.devices):
-            raise self.kind.missing_device(device)
+            raise self.backend.missing_device(device)
         return self.devices[device.index]
 
     def is_accelerator(self, device: torch.device) -> bool:
-        return device.type == self.kind.name
+        return device.type == self.backend.name
 
     def locate(self, tensor: Tensor) -> torch.device:
         """The interned device that the program is told `tensor` is on."""

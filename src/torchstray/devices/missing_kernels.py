@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from torchstray.devices.calls import tensors_in
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.state import tags
 
 # `_copy_from` is how real XLA refuses some mixes.

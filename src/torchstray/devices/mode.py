@@ -1,7 +1,6 @@
 """The function mode through which every torch call of the program passes, and its fast path."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -51,8 +50,8 @@ def _run_quickly(machine: Machine, func: Function, args: tuple[Any, ...], kwargs
         device = common_tag(kwargs.values(), key, device) if plain else _UNCLEAR
     if device is None or device is CPU or device is _UNCLEAR:
         return run(machine, func, args, kwargs)
-    if machine.wrappers:
-        result = compute(machine, device, partial(func, *args, **kwargs))
+    if machine.wrappers or machine.hooks.all:
+        result = compute(machine, device, func, args, kwargs)
     else:
         result = func(*args, **kwargs)
         machine.operations += 1

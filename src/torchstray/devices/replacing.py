@@ -1,6 +1,6 @@
 """Functions that replace torch's while a simulation runs.
 
-A module that is imported during a simulation keeps the stand-ins that it imported. So each one looks up the
+A module that is imported during a simulation keeps the replacements that it imported. So each looks up the
 running machine when it is called, and is the original again when there is none.
 """
 
@@ -17,14 +17,14 @@ from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import Machine
 
 
-def simulated_function(original: Function, simulated: Function, *, kind: str | None = None) -> Function:
-    """A function that calls `simulated(machine, original, *args, **kwargs)` on a machine of that kind."""
+def simulated_function(original: Function, simulated: Function, *, backend: str | None = None) -> Function:
+    """A function that calls `simulated(machine, original, *args, **kwargs)` while `backend` is simulated."""
 
     @wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
     def call(*args: Any, **kwargs: Any) -> Any:
         machine = machines.running
         try:
-            if machine is None or (kind is not None and kind != machine.kind.name):
+            if machine is None or (backend is not None and backend != machine.backend.name):
                 return original(*args, **kwargs)
             return simulated(machine, original, *args, **kwargs)
         except Exception as error:
@@ -34,17 +34,17 @@ def simulated_function(original: Function, simulated: Function, *, kind: str | N
     return call
 
 
-def around(target: Any, name: str, simulated: Function, reason: str, *, kind: str | None = None) -> Patch:
+def around(target: Any, name: str, simulated: Function, reason: str, *, backend: str | None = None) -> Patch:
     """Patch a function or method with `simulated(machine, original, *args, **kwargs)`."""
-    return Patch(target, name, simulated_function(getattr(target, name), simulated, kind=kind), reason)
+    return Patch(target, name, simulated_function(getattr(target, name), simulated, backend=backend), reason)
 
 
-def around_internal(internal: Internal, simulated: Function, *, kind: str | None = None) -> Patch:
-    return around(internal.owner, internal.name, simulated, internal.reason, kind=kind)
+def around_internal(internal: Internal, simulated: Function, *, backend: str | None = None) -> Patch:
+    return around(internal.owner, internal.name, simulated, internal.reason, backend=backend)
 
 
 def replace_functions(
-    targets: tuple[Any, ...], functions: Mapping[str, Function], reason: str, *, kind: str | None = None
+    targets: tuple[Any, ...], functions: Mapping[str, Function], reason: str, *, backend: str | None = None
 ) -> Iterator[Patch]:
     """Patch each name with `function(machine, *args, **kwargs)`, in those of `targets` that have it.
 
@@ -53,7 +53,7 @@ def replace_functions(
     for name, function in functions.items():
         for target in targets:
             if hasattr(target, name):
-                yield around(target, name, _without_original(function), reason, kind=kind)
+                yield around(target, name, _without_original(function), reason, backend=backend)
 
 
 def returns(value: object) -> Function:
@@ -70,12 +70,14 @@ def not_simulated(what: str) -> Function:
     return refuse
 
 
-def simulated_class(original: type, simulated: Function, *, instances: type, kind: str | None = None) -> type:
+def simulated_class(
+    original: type, simulated: Function, *, instances: type, backend: str | None = None
+) -> type:
     """A class that is `original`, except that calling it is `simulated(machine, original, ...)`.
 
     That gives either an instance of `original` or one of `instances`, and `isinstance` accepts both.
     """
-    construct = simulated_function(original, simulated, kind=kind)
+    construct = simulated_function(original, simulated, backend=backend)
     metaclass: Any = type(original)
 
     class Meta(metaclass):  # type: ignore[misc]

@@ -1,8 +1,8 @@
 """Switches a simulated accelerator on and off."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from types import TracebackType
 from typing import Self
 
@@ -12,9 +12,10 @@ from torchstray.compat.driver import forget_device_modules
 from torchstray.compat.function_modes import chosen_default_device, switched_on
 from torchstray.compat.late_patching import patched_on_import
 from torchstray.compat.patching import patched
-from torchstray.device_names import KINDS, MOST_GPUS
+from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL, MOST_GPUS
 from torchstray.devices import machine as machines
-from torchstray.devices.backend import Backend
+from torchstray.devices.backend import backend_named
+from torchstray.devices.cards import CARDS, GpuSpec
 from torchstray.devices.events import Observer
 from torchstray.devices.handlers import common_handlers
 from torchstray.devices.machine import Machine
@@ -23,34 +24,36 @@ from torchstray.devices.patches import LATE_PATCHES, common_patches
 from torchstray.devices.patches.compilers import eager_from_the_start
 from torchstray.devices.xla.hint import hinting_at_xla
 
-_HOMES = {
-    "cuda": ("torchstray.devices.cuda", "CUDA"),
-    "xla": ("torchstray.devices.xla.device", "XLA"),
-}
-"""The module and the name of each `Backend`, which is imported only when it is asked for."""
+_lock = threading.RLock()
+"""Held while a simulation is entered or left, which threads may do in any order."""
+_running_machine = ExitStack()
+"""Switches the machine off, when the last simulation is left."""
 
 
 class Simulation:
-    """While it is entered, torch behaves as if the machine had `gpus` accelerators of this kind.
+    """While it is entered, torch behaves as if the machine had `gpus` accelerators of the type `device`.
 
-    It can be entered again, and inside another of the same kind and count. Only the innermost one's
-    `observers` and `continue_on_mismatch` are in force, and both may be changed at any time.
+    It can be entered again, and inside another of the same description. Only the innermost one's `observers`
+    and `continue_on_mismatch` are in force, and both may be changed at any time. With no `card`, it takes
+    that of the simulation around it, or the default.
     """
 
     def __init__(
         self,
-        kind: str = "cuda",
+        device: str = DEFAULT_DEVICE,
         *,
         gpus: int = 1,
+        card: GpuSpec | None = None,
         observers: Iterable[Observer] = (),
         continue_on_mismatch: bool = False,
     ) -> None:
-        if kind not in KINDS:
-            raise ValueError(f"Cannot simulate {kind!r}. Choose from: {', '.join(KINDS)}.")
+        if device not in BACKENDS:
+            raise ValueError(f"Cannot simulate {device!r}. Choose from: {', '.join(BACKENDS)}.")
         if type(gpus) is not int or not 1 <= gpus <= MOST_GPUS:
             raise ValueError(f"gpus must be a whole number from 1 to {MOST_GPUS}, not {gpus!r}.")
-        self.kind = kind
+        self.device = device
         self.gpus = gpus
+        self.card = card
         self.observers = list(observers)
         self.continue_on_mismatch = continue_on_mismatch
         """After telling the observers of a mismatch, go on as if the misplaced operands had been moved."""
@@ -69,29 +72,33 @@ class Simulation:
         return self._earlier_operations + machine.operations - at_entry
 
     def __enter__(self) -> Self:
-        with ExitStack() as entry:
-            machine = self._running_machine() or entry.enter_context(_new_machine(self.kind, self.gpus))
+        with _lock, ExitStack() as entry:
+            machine = machines.running or _running_machine.enter_context(self._new_machine())
+            self._check_fits(machine)
+            entry.enter_context(self._in_scope(machine))
             entry.enter_context(switched_on(MODE))
-            entry.enter_context(self._attending(machine))
             self._entries.append(entry.pop_all())
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._entries.pop().close()
+        with _lock:
+            self._entries.pop().close()
 
-    def _running_machine(self) -> Machine | None:
-        machine = machines.running
-        if machine is not None and (machine.kind.name, len(machine.devices)) != (self.kind, self.gpus):
+    def _check_fits(self, machine: Machine) -> None:
+        if (machine.backend.name, len(machine.devices)) != (self.device, self.gpus):
             raise RuntimeError(
-                f"Cannot simulate {self.kind} with gpus={self.gpus} inside a simulation of "
-                f"{machine.kind.name} with gpus={len(machine.devices)}. Leave that one first."
+                f"Cannot simulate {self.device} with gpus={self.gpus} inside a simulation of "
+                f"{machine.backend.name} with gpus={len(machine.devices)}. Leave that one first."
             )
-        return machine
+        if self.card not in (None, machine.card):
+            raise RuntimeError(
+                f"Cannot change the card inside a simulation of {machine.card.name}. Leave that one first."
+            )
 
     @contextmanager
-    def _attending(self, machine: Machine) -> Iterator[None]:
+    def _in_scope(self, machine: Machine) -> Iterator[None]:
         outermost = self._counting is None
         if outermost:
             self._counting = machine, machine.operations
@@ -99,38 +106,40 @@ class Simulation:
         try:
             yield
         finally:
-            # Threads need not leave in the order in which they entered.
             del machine.scopes[-1 - machine.scopes[::-1].index(self)]
             if outermost:
                 self._earlier_operations, self._counting = self.operations, None
+            if not machine.scopes:
+                _running_machine.close()
+
+    @contextmanager
+    def _new_machine(self) -> Iterator[Machine]:
+        backend = backend_named(self.device)
+        card = self.card or CARDS[DEFAULT_GPU_MODEL]
+        machine = Machine(backend, self.gpus, card, common_handlers() | dict(backend.handlers))
+        default_device = chosen_default_device()
+        with (
+            patched(common_patches()),
+            patched(backend.patches(machine)),
+            patched_on_import({**LATE_PATCHES, **backend.late_patches}),
+            machine.started(),
+        ):
+            forget_device_modules()
+            eager_from_the_start(machine)
+            for hook in backend.hooks(machine):
+                machine.hooks.add(hook)
+            if not backend.provides_torch_xla:
+                machine.cleanup.enter_context(hinting_at_xla(machine))
+            try:
+                yield machine
+            finally:
+                forget_device_modules()
+                chosen = chosen_default_device()
+                if chosen is not None and machine.is_accelerator(chosen):
+                    torch.set_default_device(default_device)
 
 
 def active() -> Simulation | None:
     """The innermost simulation that is entered."""
     scopes = machines.running.scopes if machines.running else []
     return next((entered for entered in reversed(scopes) if isinstance(entered, Simulation)), None)
-
-
-@contextmanager
-def _new_machine(name: str, count: int) -> Iterator[Machine]:
-    module, attribute = _HOMES[name]
-    kind: Backend = getattr(import_module(module), attribute)
-    machine = Machine(kind, count, common_handlers() | dict(kind.handlers))
-    default_device = chosen_default_device()
-    with (
-        patched(common_patches()),
-        patched(kind.patches(machine)),
-        patched_on_import({**LATE_PATCHES, **kind.late_patches}),
-        machine.started(),
-    ):
-        forget_device_modules()
-        eager_from_the_start(machine)
-        if name != "xla":
-            machine.cleanup.enter_context(hinting_at_xla(machine))
-        try:
-            yield machine
-        finally:
-            forget_device_modules()
-            chosen = chosen_default_device()
-            if chosen is not None and machine.is_accelerator(chosen):
-                torch.set_default_device(default_device)

@@ -28,7 +28,7 @@ class simulate:  # noqa: N801 - It is used like a function, as `torch.no_grad` i
             self._simulation.observers = diagnosis.observers
             entry.enter_context(self._simulation)
             entry.enter_context(diagnosis.installed())
-            entry.enter_context(inherited(_join, self._simulation.kind, self._simulation.gpus))
+            entry.enter_context(inherited(_join, self._simulation.device, self._simulation.gpus))
             self._entries.append(entry.pop_all())
 
     def __exit__(self, *_exception: object) -> None:
@@ -45,7 +45,7 @@ def _make_way_for(own: Simulation) -> None:
     """A child may choose another machine, as a pytest-xdist worker does for a marked test."""
     if machines.running is not None and (current := active()) is not None:
         inheritance = machines.running.part(_Inheritance)
-        if current is inheritance.simulation and (current.kind, current.gpus) != (own.kind, own.gpus):
+        if current is inheritance.simulation and (current.device, current.gpus) != (own.device, own.gpus):
             inheritance.close()
 
 

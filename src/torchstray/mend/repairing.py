@@ -108,7 +108,7 @@ def _learn_from(model: nn.Module, inputs: Inputs | None) -> Iterator[str]:
 
 def _unmended(model: nn.Module, inputs: Inputs) -> Iterator[str]:
     simulation = active()
-    request = Request.checked(model, inputs, None, simulation.kind if simulation else "cuda", None)
+    request = Request.checked(model, inputs, None, simulation.device if simulation else "cuda", None)
     try:
         report = report_on(replace(request, trains=False))
     except UnusableModelError as error:

@@ -54,7 +54,7 @@ class Trials:
         left: set[Constant] = set()
         must_move: set[Constant] = set()
         outer = active()
-        kind, gpus = (outer.kind, outer.gpus) if outer else ("cuda", 1)
+        kind, gpus = (outer.device, outer.gpus) if outer else ("cuda", 1)
         moves_lengths = True
         for _ in range(_MOST_TRIALS if self._as_given.provenance.used else 0):
             simulation = Simulation(kind, gpus=gpus)
@@ -138,7 +138,7 @@ class Trials:
 
 def _unobserved_simulation() -> Simulation | None:
     outer = active()
-    return outer and Simulation(outer.kind, gpus=outer.gpus)
+    return outer and Simulation(outer.device, gpus=outer.gpus)
 
 
 def _largest(candidates: list[Constant], works: Callable[[set[Constant]], bool]) -> set[Constant]:

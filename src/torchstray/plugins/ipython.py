@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from torchstray.compat.patching import Patch, patched
-from torchstray.device_names import KINDS
+from torchstray.device_names import BACKENDS
 from torchstray.plugins.excepthooks import explain, explain_in_threads
 from torchstray.plugins.switch import Setting, Switch
 
 _MAGIC = "torchstray"
-_ARGUMENTS = re.compile(rf"(?P<device>{'|'.join(KINDS)})(?:\s+--gpus[ =]\s*(?P<gpus>\d+))?|off|")
+_ARGUMENTS = re.compile(rf"(?P<device>{'|'.join(BACKENDS)})(?:\s+--gpus[ =]\s*(?P<gpus>\d+))?|off|")
 _USAGE = "Write `%torchstray cuda`, `%torchstray xla`, `%torchstray cuda --gpus 2` or `%torchstray off`."
 
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from torchstray.device_names import KINDS, NATIVE
+from torchstray.device_names import BACKENDS, NATIVE
 from torchstray.plugins.switch import Setting, Switch
 
 if TYPE_CHECKING:
     import torch
 
-_DEVICES = (*KINDS, NATIVE)
+_DEVICES = (*BACKENDS, NATIVE)
 _DEVICE_HELP = "Run every test on a simulated cuda or xla device. native only explains real device errors."
 _GPUS_HELP = "How many devices to simulate. The default is 1."
 
@@ -65,7 +65,7 @@ def _choice(config: pytest.Config) -> Setting:
 
 def _session_setting(config: pytest.Config) -> Setting | None:
     choice = config.stash[_CHOICE]
-    return choice if choice.device in KINDS else None
+    return choice if choice.device in BACKENDS else None
 
 
 def _test_setting(item: pytest.Item) -> Setting:

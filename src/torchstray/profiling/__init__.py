@@ -4,7 +4,6 @@ import torch  # noqa: F401 - Before any module of ours is half loaded: see `diag
 
 from torchstray.compat.patching import patched
 from torchstray.devices.cuda.allocator import allocator_of
-from torchstray.devices.cuda.card import CARDS
 from torchstray.devices.machine import Machine
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.profiling import foreach
@@ -25,7 +24,7 @@ class Profiler:
 
     def __init__(self, machine: Machine, live_objects: LiveObjects, gpu_model: str) -> None:
         self._machine = machine
-        self._card = CARDS[gpu_model]
+        self._card = machine.card
         self._roofline = ROOFLINES[gpu_model]
         self._line_costs = LineCosts()
         self._allocator = allocator_of(machine, from_zero=True)
@@ -36,7 +35,7 @@ class Profiler:
 
     def start(self) -> None:
         machine = self._machine
-        self._kernels.install()
+        machine.hooks.add(self._kernels)
         self._traffic.install(machine)
         machine.cleanup.enter_context(patched(foreach.patches(self._line_costs)))
         machine.cleanup.enter_context(self._steps.installed())

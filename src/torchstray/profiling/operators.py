@@ -11,7 +11,7 @@ from torch import Tensor
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.kernels import allows_tf32, flops_of
 from torchstray.compat.operators import describe
-from torchstray.devices.calls import tensors_in
+from torchstray.devices.placement import tensors_in
 from torchstray.profiling.roofline import Precision, Work
 
 Shape = tuple[int, ...]

@@ -17,9 +17,9 @@ from torchstray.compat.kernels import CALL_MODULE
 from torchstray.compat.patching import patched
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
-from torchstray.devices.calls import tensors_in
 from torchstray.devices.cuda.allocator import Allocator
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around_internal
 from torchstray.profiling.kernels import Kernels
 from torchstray.profiling.line_costs import LineCosts

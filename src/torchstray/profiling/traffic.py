@@ -12,13 +12,13 @@ from torchstray.compat.kernels import PRINT_TENSOR
 from torchstray.compat.patching import Patch, patched
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
-from torchstray.devices.calls import tensors_in
 from torchstray.devices.cuda.streams import Event, Stream
 from torchstray.devices.events import Observer, Operand, Transfer
 from torchstray.devices.interception import intercept
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import place, tensors_in
 from torchstray.devices.replacing import around, around_internal
-from torchstray.profiling.kernels import Kernels, place, set_flat_rate
+from torchstray.profiling.kernels import Kernels, set_flat_rate
 from torchstray.profiling.line_costs import LineCosts
 from torchstray.profiling.operators import bytes_in
 from torchstray.profiling.repeats import Repeats
@@ -91,7 +91,11 @@ class Traffic(Observer):
         if backing_storages(result) == backing_storages(source):
             return result
         device = tags.device_of(result)
-        if device.type == "cuda" and device == tags.device_of(source) and not self._kernels.is_muted:
+        if (
+            self._kernels.is_on_gpu(result)
+            and device == tags.device_of(source)
+            and not self._kernels.is_muted
+        ):
             with disable_torch_function():
                 self._kernels.charge_pass_over([source, result])
         return result
@@ -106,7 +110,7 @@ class Traffic(Observer):
         """One wait, however many small calls torch makes to format the values."""
         with self._line_costs.held(), self._kernels.muted():
             result = call()
-        if tags.device_of(tensor).type == "cuda":
+        if self._kernels.is_on_gpu(tensor):
             self._line_costs.charge(_WAIT)
         return result
 

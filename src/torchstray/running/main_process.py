@@ -100,7 +100,7 @@ class _MainProcess:
         spread = f" in {processes} processes" if processes > 1 else ""
         if isinstance(devices, Hardware):
             return f"{steps} and {devices.account(operations, spread)}"
-        place = span_of(devices.kind, devices.gpus)
+        place = span_of(devices.device, devices.gpus)
         return f"{steps} and {counted(operations, 'operation')}{spread} on simulated {place}"
 
 

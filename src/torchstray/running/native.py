@@ -14,7 +14,7 @@ from torchstray.compat.internals import RUN_BACKWARD
 from torchstray.compat.modules import own_parameters
 from torchstray.compat.patching import Patch, patched
 from torchstray.compat.storage import disable_torch_function
-from torchstray.devices.calls import tensors_in
+from torchstray.devices.placement import tensors_in
 from torchstray.diagnose.diagnosis import Diagnosis
 from torchstray.state.tags import device_of
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchstray.compat.processes import at_process_end
 from torchstray.device_names import NATIVE
-from torchstray.devices.cuda.card import install_card
+from torchstray.devices.cards import CARDS
 from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.diagnosis import FullDiagnosis
@@ -41,7 +41,6 @@ class Watchers:
         with ExitStack() as stack:
             stack.enter_context(self.devices)
             stack.enter_context(self.diagnosis.installed())
-            install_card(self._options.gpu_model)
             if self.profiles:
                 stack.enter_context(self.profiles.installed(folder, head))
             member = ChildReporter(self.devices, self.diagnosis, self._all_findings, self._options.steps)
@@ -87,6 +86,7 @@ def _devices_for(options: RunOptions, diagnosis: FullDiagnosis) -> Simulation | 
     return Simulation(
         options.device,
         gpus=options.gpus,
+        card=CARDS[options.gpu_model],
         observers=diagnosis.observers,
         continue_on_mismatch=not options.strict,
     )

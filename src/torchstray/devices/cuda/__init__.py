@@ -28,8 +28,9 @@ def _patches(machine: Machine) -> Iterator[Patch]:
     yield from random.patches(machine)
 
 
-CUDA = Backend(
+BACKEND = Backend(
     name="cuda",
+    mixing_rules="torchstray.devices.mixing.cuda",
     patches=_patches,
     handlers=histograms.handlers(),
     late_patches=limits.LATE_PATCHES | distributed.LATE_PATCHES,

@@ -12,10 +12,10 @@ from torch import Tensor, UntypedStorage
 from torchstray.compat.autograd import nodes_behind
 from torchstray.compat.backing import PLAIN_TYPES, backing_storages, storage_dict
 from torchstray.compat.storage import disable_torch_function
-from torchstray.devices.calls import tensors_in
 from torchstray.devices.handlers import factories, moves
 from torchstray.devices.interception import intercept, intercept_backward
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.state import tags
 
 _BLOCK = "_torchstray_block"

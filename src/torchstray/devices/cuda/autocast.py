@@ -17,8 +17,8 @@ from torchstray.compat.autocast import (
 from torchstray.compat.operators import RECURRENT_OVERLOADS
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
-from torchstray.devices.calls import tensors_in
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around
 
 _NORMS = ("norm.Scalar", "norm.ScalarOpt_dim")
@@ -26,7 +26,11 @@ _NORMS = ("norm.Scalar", "norm.ScalarOpt_dim")
 
 def patches() -> Iterator[Patch]:
     yield around(
-        torch, "set_autocast_enabled", _set_enabled, "Autocast is set up when it is first used.", kind="cuda"
+        torch,
+        "set_autocast_enabled",
+        _set_enabled,
+        "Autocast is set up when it is first used.",
+        backend="cuda",
     )
 
 

@@ -26,10 +26,10 @@ def patches() -> Iterator[Patch]:
         "_compile_kernel": not_simulated("CUDA kernels"),
         "_share_cuda_": not_simulated("sending a CUDA tensor to another process"),
     }
-    yield from replace_functions((torch.cuda, torch.UntypedStorage), functions, _REASON, kind="cuda")
-    yield around(torch.autograd.profiler.profile, "__init__", _profile_cpu, _REASON, kind="cuda")
+    yield from replace_functions((torch.cuda, torch.UntypedStorage), functions, _REASON, backend="cuda")
+    yield around(torch.autograd.profiler.profile, "__init__", _profile_cpu, _REASON, backend="cuda")
     markers = dict.fromkeys(("__enter__", "__exit__"), returns(None))
-    yield from replace_functions((torch.autograd.profiler.emit_nvtx,), markers, _REASON, kind="cuda")
+    yield from replace_functions((torch.autograd.profiler.emit_nvtx,), markers, _REASON, backend="cuda")
     for owner, name, refuse in (
         (torch.cuda, "CUDAGraph", _GRAPHS),
         (torch.cuda, "graph", _GRAPHS),
@@ -39,7 +39,7 @@ def patches() -> Iterator[Patch]:
     ):
         if original := getattr(owner, name, None):
             yield Patch(
-                owner, name, simulated_class(original, refuse, instances=original, kind="cuda"), _REASON
+                owner, name, simulated_class(original, refuse, instances=original, backend="cuda"), _REASON
             )
 
 
@@ -53,13 +53,13 @@ def _profile_cpu(machine: Machine, original: Function, /, *args: Any, **options:
 def _triton(module: ModuleType) -> Iterator[Patch]:
     kernels = [getattr(module, name) for name in ("JITFunction", "Autotuner") if name in vars(module)]
     yield from replace_functions(
-        tuple(kernels), {"run": not_simulated("Triton kernels")}, _REASON, kind="cuda"
+        tuple(kernels), {"run": not_simulated("Triton kernels")}, _REASON, backend="cuda"
     )
 
 
 def _extensions(module: ModuleType) -> Iterator[Patch]:
     for name in ("load", "load_inline"):
-        yield around(module, name, _build_extension, _REASON, kind="cuda")
+        yield around(module, name, _build_extension, _REASON, backend="cuda")
 
 
 def _build_extension(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,6 @@ from torchstray.compat.driver import BINDINGS
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
 from torchstray.devices.cuda.allocator import Usage, allocator_of
-from torchstray.devices.cuda.card import Slot
 from torchstray.devices.cuda.runtime import gpu
 from torchstray.devices.machine import DeviceLike, Machine
 from torchstray.devices.replacing import replace_functions, returns
@@ -67,7 +66,7 @@ def patches() -> Iterator[Patch]:
         "list_gpu_processes": returns("no processes are running"),
     }
     targets = (torch.cuda, torch.cuda.memory, BINDINGS)
-    yield from replace_functions(targets, functions, "There is no allocator to ask.", kind="cuda")
+    yield from replace_functions(targets, functions, "There is no allocator to ask.", backend="cuda")
 
 
 def _usage(machine: Machine, device: DeviceLike | None) -> Usage:
@@ -93,5 +92,5 @@ def _reset_peak(machine: Machine, device: DeviceLike | None = None) -> None:
 
 
 def _free_and_total(machine: Machine, device: DeviceLike | None = None) -> tuple[int, int]:
-    total = machine.part(Slot).card.total_memory
+    total = machine.card.total_memory
     return max(total - _usage(machine, device).current, 0), total

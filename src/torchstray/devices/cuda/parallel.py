@@ -22,12 +22,12 @@ def patches() -> Iterator[Patch]:
         "scatter": _scatter,
         "gather": _gather,
     }
-    yield from replace_functions((comm,), functions, "They are written in C++.", kind="cuda")
+    yield from replace_functions((comm,), functions, "They are written in C++.", backend="cuda")
     yield from replace_functions(
         (torch.cuda.nccl,),
         {"is_available": returns(False)},
         "Without NCCL, sums use plain copies.",
-        kind="cuda",
+        backend="cuda",
     )
     streams = internals.SCATTER_STREAMS
     yield Patch(streams.owner, streams.name, None, streams.reason)

@@ -97,7 +97,7 @@ def patches(machine: Machine) -> Iterator[Patch]:
     yield Patch(
         torch,
         "Generator",
-        simulated_class(Generator, _new_generator, instances=Generator, kind="cuda"),
+        simulated_class(Generator, _new_generator, instances=Generator, backend="cuda"),
         _REASON,
     )
     functions: dict[str, Function] = {
@@ -107,10 +107,12 @@ def patches(machine: Machine) -> Iterator[Patch]:
         "current_device": lambda machine: machine.thread.index,
         "_accelerator_getDefaultGenerator": lambda machine, index: torch.cuda.default_generators[index],
     }
-    yield from replace_functions((torch.cuda.random, BINDINGS), functions, _REASON, kind="cuda")
-    yield around(torch.cuda, "manual_seed_all", _manual_seed_all, _REASON, kind="cuda")
+    yield from replace_functions((torch.cuda.random, BINDINGS), functions, _REASON, backend="cuda")
+    yield around(torch.cuda, "manual_seed_all", _manual_seed_all, _REASON, backend="cuda")
     for owner in (torch, torch.random):
-        yield around(owner, "set_rng_state", _set_cpu_state, "The CPU may catch up with a GPU.", kind="cuda")
+        yield around(
+            owner, "set_rng_state", _set_cpu_state, "The CPU may catch up with a GPU.", backend="cuda"
+        )
 
 
 def _new_generator(machine: Machine, original: type, /, device: DeviceLike = "cpu") -> Any:

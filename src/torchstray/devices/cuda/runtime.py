@@ -14,7 +14,7 @@ from torchstray.compat.frames import frame_beyond_ours
 from torchstray.compat.patching import Patch
 from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
-from torchstray.devices.cuda.card import Card, Slot
+from torchstray.devices.cards import GpuSpec
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import DeviceLike, Machine
 from torchstray.devices.replacing import around_internal, replace_functions, returns
@@ -37,9 +37,9 @@ def patches() -> Iterator[Patch]:
         ((torch.cuda.nvtx,), dict.fromkeys(("range_end", "mark"), returns(None))),
         ((torch.cuda.profiler,), dict.fromkeys(("start", "stop"), returns(None))),
     ):
-        yield from replace_functions(targets, functions, _NO_DRIVER, kind="cuda")
-    yield around_internal(internals.CUDA_LAZY_INIT, _lazy_init, kind="cuda")
-    yield around_internal(internals.USE_MATH_ATTENTION, _use_math_attention, kind="cuda")
+        yield from replace_functions(targets, functions, _NO_DRIVER, backend="cuda")
+    yield around_internal(internals.CUDA_LAZY_INIT, _lazy_init, backend="cuda")
+    yield around_internal(internals.USE_MATH_ATTENTION, _use_math_attention, backend="cuda")
     flag = internals.CUDA_INITIALIZED
     yield Patch(flag.owner, flag.name, True, flag.reason)
     if torch.version.cuda is None:
@@ -86,10 +86,10 @@ def _synchronize(machine: Machine, device: DeviceLike | None = None) -> None:
     gpu(machine, device)
 
 
-def _properties(machine: Machine, device: DeviceLike | None = None) -> Card:
+def _properties(machine: Machine, device: DeviceLike | None = None) -> GpuSpec:
     if isinstance(device, int) and device >= len(machine.devices):
         raise AssertionError("Invalid device id")
-    return replace(machine.part(Slot).card, pci_bus_id=gpu(machine, device).index)
+    return replace(machine.card, pci_bus_id=gpu(machine, device).index)
 
 
 def _lazy_init(machine: Machine, original: Function) -> None:
@@ -122,7 +122,7 @@ def _fail_in_fork(machine: Machine, device: torch.device, call: Callable[[], Any
 
 def _after_fork() -> None:
     machine = machines.running
-    if machine is not None and machine.kind.name == "cuda" and machine.is_bad_fork:
+    if machine is not None and machine.backend.name == "cuda" and machine.is_bad_fork:
         machine.wrap_calls(_fail_in_fork)
 
 
@@ -147,7 +147,7 @@ _DEVICES: dict[str, Function] = {
 }
 _PROPERTIES: dict[str, Function] = {
     "get_device_properties": _properties,
-    "get_arch_list": lambda machine: ["sm_{0.major}{0.minor}".format(machine.part(Slot).card)],
+    "get_arch_list": lambda machine: [f"sm_{machine.card.major}{machine.card.minor}"],
     "can_device_access_peer": lambda machine, device, peer_device: (
         gpu(machine, device) is not gpu(machine, peer_device)
     ),

@@ -116,13 +116,13 @@ def patches() -> Iterator[Patch]:
         "_accelerator_getStream": _current_stream,
         "_accelerator_setStream": _set_stream,
     }
-    yield from replace_functions((torch.cuda, BINDINGS), functions, _REASON, kind="cuda")
-    yield from replace_functions((Tensor,), {"record_stream": returns(None)}, _REASON, kind="cuda")
+    yield from replace_functions((torch.cuda, BINDINGS), functions, _REASON, backend="cuda")
+    yield from replace_functions((Tensor,), {"record_stream": returns(None)}, _REASON, backend="cuda")
 
 
 def _class(owner: Any, name: str, make: Function, instances: type) -> Patch:
     return Patch(
-        owner, name, simulated_class(getattr(owner, name), make, instances=instances, kind="cuda"), _REASON
+        owner, name, simulated_class(getattr(owner, name), make, instances=instances, backend="cuda"), _REASON
     )
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.function_modes import default_device, factories
 from torchstray.devices.backend import Function, Handler
-from torchstray.devices.calls import name_of, run, run_on, tensors_in
+from torchstray.devices.calls import name_of, run, run_on
 from torchstray.devices.handlers.moves import finish_transfer
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 

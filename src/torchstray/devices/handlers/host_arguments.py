@@ -9,10 +9,11 @@ from torch import Tensor
 
 from torchstray.compat.operators import SHAPES_AS_TENSORS, pack_padded_sequence, pad_packed_sequence
 from torchstray.devices.backend import Function, Handler
-from torchstray.devices.calls import name_of, run, run_on, run_with, tensors_in
+from torchstray.devices.calls import name_of, run, run_on, run_with
 from torchstray.devices.events import Operand
 from torchstray.devices.handlers.moves import report_copy, type_name
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from torchstray.compat.backing import backing_storages, unshare_parts
 from torchstray.compat.operators import foreach_copy_
 from torchstray.compat.storage import disable_torch_function
-from torchstray.device_names import KINDS
+from torchstray.device_names import BACKENDS
 from torchstray.devices.backend import Function, Handler
-from torchstray.devices.calls import compute, name_of, run, run_on, run_with, tensors_in
+from torchstray.devices.calls import compute, name_of, run, run_on, run_with
 from torchstray.devices.events import Operand
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 
@@ -47,7 +48,7 @@ def finish_transfer(
     origin = machine.locate(source)
     # A copy is work for the accelerator, at whichever end that is.
     worker = device if machine.is_accelerator(device) else origin
-    moved: Tensor = compute(machine, worker, partial(_separated, source, converted, device))
+    moved: Tensor = compute(machine, worker, _separated, (source, converted, device), {})
     if moved.grad_fn is not None:
         moved.grad_fn.register_hook(_unshare_gradients)
     if origin.type != "meta":
@@ -154,7 +155,7 @@ def _type(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[
         wanted = f"{wanted.__module__}.{wanted.__name__.rpartition('.')[2]}"
     if not isinstance(wanted, str):
         return run(machine, func, args, kwargs)
-    kind = next((kind for kind in KINDS if wanted.startswith(f"torch.{kind}.")), "cpu")
+    kind = next((kind for kind in BACKENDS if wanted.startswith(f"torch.{kind}.")), "cpu")
     device = origin if origin.type == kind else machine.resolve(kind)
     return _move(machine, func, source, device, lambda _: func(source, wanted.replace(f".{kind}.", ".")))
 
@@ -172,9 +173,7 @@ def _copy(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[
     targets = tensors_in(args[:1])
     sources = tensors_in((*args[1:], *kwargs.values()))
     places = [machine.locate(tensor) for tensor in (*targets, *sources)]
-    result = compute(
-        machine, next(filter(machine.is_accelerator, places), CPU), partial(func, *args, **kwargs)
-    )
+    result = compute(machine, next(filter(machine.is_accelerator, places), CPU), func, args, kwargs)
     for target, source, device in zip(targets, sources, places, strict=False):
         if machine.is_accelerator(device) and target.layout is not torch.strided:
             # Copying into a sparse tensor gives it new storage.

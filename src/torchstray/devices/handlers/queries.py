@@ -139,15 +139,15 @@ def _wrong_grad(owner: Operand, given: Operand) -> RuntimeError:
 def _make_device(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     match (*args, *kwargs.values()):
         case (int(index),):
-            return func(machine.kind.name, index)
+            return func(machine.backend.name, index)
     return func(*args, **kwargs)
 
 
 def _parse_to(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if type(kwargs.get("device")) is int:
-        kwargs = kwargs | {"device": torch.device(machine.kind.name, kwargs["device"])}
+        kwargs = kwargs | {"device": torch.device(machine.backend.name, kwargs["device"])}
     elif args and type(args[0]) is int:
-        args = (torch.device(machine.kind.name, args[0]), *args[1:])
+        args = (torch.device(machine.backend.name, args[0]), *args[1:])
     device, *rest = func(*args, **kwargs)
     like = args[0] if args else kwargs.get("tensor")
     return (machine.locate(like) if isinstance(like, Tensor) else device, *rest)

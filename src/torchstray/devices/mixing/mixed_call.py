@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.operators import OperatorMode, SchemaArgument, describe, takes_functions
+from torchstray.devices.backend import Backend
 from torchstray.devices.events import Mismatch, Operand
 from torchstray.devices.mixing.backward import refuse_gradient
 from torchstray.devices.mixing.calls import Acceptance, Argument, Call, FunctionRule, Refusal, Rule, Rulebook
@@ -19,12 +20,9 @@ from torchstray.devices.mixing.shortcuts import plainly_accepted
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 
-_RULEBOOKS = {"cuda": "torchstray.devices.mixing.cuda", "xla": "torchstray.devices.xla.rules"}
-"""Imported at the first mix, since most programs have none."""
-
 
 def run_mixed_call(
-    kind: str,
+    backend: Backend,
     func: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -40,13 +38,15 @@ def run_mixed_call(
         return func(*args, **kwargs), device
     if takes_functions(func):
         return func(*args, **kwargs), _first_accelerator(operands)
-    referee = _DeviceCheckMode(_rulebook(kind), getattr(func, "__name__", repr(func)), operands, refuse)
-    return referee.run(func, args, kwargs)
+    mode = _DeviceCheckMode(
+        _rulebook(backend.mixing_rules), getattr(func, "__name__", repr(func)), operands, refuse
+    )
+    return mode.run(func, args, kwargs)
 
 
 @cache
-def _rulebook(kind: str) -> Rulebook:
-    rulebook: Rulebook = import_module(_RULEBOOKS[kind]).RULEBOOK
+def _rulebook(module: str) -> Rulebook:
+    rulebook: Rulebook = import_module(module).RULEBOOK
     return rulebook
 
 
@@ -59,15 +59,15 @@ class _DeviceCheckMode(OperatorMode):
         self._operation = operation
         self._operands = tuple(operands)
         self._refuse = refuse
-        self._ledger = OperandDevices(operands)
+        self._devices = OperandDevices(operands)
         self._refused_on: torch.device | None = None
         self._cut_off: list[tuple[Tensor, Argument, torch.device]] = []
 
     def run(
         self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, torch.device]:
-        whole = self._rules.functions.get(func)
-        if device := whole and self._apply_function_check(whole, args, kwargs):
+        function_rule = self._rules.functions.get(func)
+        if device := function_rule and self._apply_function_check(function_rule, args, kwargs):
             return func(*args, **kwargs), device
         with self:
             result = func(*args, **kwargs)
@@ -79,15 +79,15 @@ class _DeviceCheckMode(OperatorMode):
         return result, self._place(result)
 
     def _apply_function_check(
-        self, whole: FunctionRule, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, function_rule: FunctionRule, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> torch.device | None:
         """The result's device, if the function's own rule settles the call."""
         names = dict.fromkeys(
-            (*whole.parameters, *map(str, range(len(whole.parameters), len(args))), *kwargs)
+            (*function_rule.parameters, *map(str, range(len(function_rule.parameters), len(args))), *kwargs)
         )
         formals = [SchemaArgument(name, written=name == "out") for name in names]
-        call = self._ledger.bind(self._operation, formals, args, kwargs)
-        acceptance = self._apply_check(whole.rule, call) if call.is_mixed else None
+        call = self._devices.bind(self._operation, formals, args, kwargs)
+        acceptance = self._apply_check(function_rule.rule, call) if call.is_mixed else None
         return self._refused_on if acceptance is None else acceptance.device or call.device
 
     def __torch_dispatch__(
@@ -97,11 +97,11 @@ class _DeviceCheckMode(OperatorMode):
         if self._refused_on:
             return func(*args, **kwargs)
         operator = describe(func)
-        call = self._ledger.bind(operator.name, operator.formals, args, kwargs)
+        call = self._devices.bind(operator.name, operator.formals, args, kwargs)
         if not call.is_mixed:
             result = func(*args, **kwargs)
             if _decides_device(call):
-                self._ledger.record(result, call.device, call.arguments)
+                self._devices.record(result, call.device, call.arguments)
             return result
         if rule := self._rules.rule_for(operator):
             return (self._run_batch if call.name.startswith("_foreach_") else self._run_one)(rule, func, call)
@@ -115,7 +115,7 @@ class _DeviceCheckMode(OperatorMode):
         acceptance = self._apply_check(rule, call) or Acceptance()
         device = acceptance.device or call.device
         result = func(**{**call.values, **{name: call.values[name].clone() for name in acceptance.unwritten}})
-        self._ledger.record(result, device, call.arguments)
+        self._devices.record(result, device, call.arguments)
         for _, output in list(numbered_tensors(result))[:1]:
             self._cut_off += [(output, argument, call.device) for argument in acceptance.cut_off]
         return result
@@ -125,7 +125,7 @@ class _DeviceCheckMode(OperatorMode):
         verdicts = [self._apply_check(rule, part) if part.is_mixed else None for part in parts]
         result = func(**call.values)
         for output, part, verdict in zip(result or (), parts, verdicts, strict=False):
-            self._ledger.record(output, (verdict and verdict.device) or part.device, part.arguments)
+            self._devices.record(output, (verdict and verdict.device) or part.device, part.arguments)
         return result
 
     def _apply_check(self, rule: Rule, call: Call) -> Acceptance | None:
@@ -157,7 +157,7 @@ class _DeviceCheckMode(OperatorMode):
     def _place(self, result: Any) -> torch.device:
         """The device of the first result. Any other result that is elsewhere is tagged here."""
         placed = [
-            (tensor, at) for _, tensor in numbered_tensors(result) if (at := self._ledger.device_of(tensor))
+            (tensor, at) for _, tensor in numbered_tensors(result) if (at := self._devices.device_of(tensor))
         ]
         device = placed[0][1] if placed else _first_accelerator(self._operands)
         for tensor, at in placed:

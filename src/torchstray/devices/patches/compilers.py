@@ -16,8 +16,9 @@ from torchstray.compat.function_modes import is_on, switched_off
 from torchstray.compat.late_patching import PatchesFor
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
-from torchstray.devices.calls import run_on, tensors_in
+from torchstray.devices.calls import run_on
 from torchstray.devices.machine import DeviceLike, Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around, around_internal
 from torchstray.state import tags
 

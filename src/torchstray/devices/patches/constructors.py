@@ -130,7 +130,7 @@ def _init(machine: Machine, original: Function, tensor: Tensor, /, *args: Any, *
 def _make_wrapper(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Its `device` can be in one of several positions."""
     wanted = next((value for value in args if isinstance(value, torch.device)), kwargs.get("device"))
-    if wanted is None or torch.device(wanted).type != machine.kind.name:
+    if wanted is None or torch.device(wanted).type != machine.backend.name:
         return original(*args, **kwargs)
     args = tuple(CPU if value is wanted else value for value in args)
     with disable_torch_function():
@@ -150,4 +150,4 @@ def _set_default_type(machine: Machine, original: Function, tensor_type: Any) ->
 
 
 def _default_device_type(machine: Machine, original: Function) -> Any:
-    return machine.kind.name if machine.part(DefaultTensorType).on_accelerator else original()
+    return machine.backend.name if machine.part(DefaultTensorType).on_accelerator else original()

@@ -4,7 +4,7 @@ Built-in backward formulas run in C++, untouched, which is why gradients are bit
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -16,11 +16,12 @@ from torchstray.compat.function_modes import is_on, switched_on
 from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
-from torchstray.devices.calls import name_of, tensors_in
+from torchstray.devices.calls import name_of
 from torchstray.devices.events import Operand
 from torchstray.devices.handlers.moves import type_name
 from torchstray.devices.machine import Machine
 from torchstray.devices.mode import MODE
+from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around, around_internal, simulated_function
 from torchstray.state import tags
 from torchstray.state.tags import CPU
@@ -95,8 +96,9 @@ def _run_backward(machine: Machine, original: Function, /, *args: Any, **kwargs:
         machine.report_backward(tensors_in(roots))
     else:
         machine.report_differentiation(tensors_in(inputs))
-    with machine.assuming_device(next(filter(None, devices), machine.current)):
-        gradients = original(*args, **kwargs)
+    device = next(filter(None, devices), machine.current)
+    with machine.assuming_device(device):
+        gradients = machine.hooks.run_backward(tensors_in(roots), device, partial(original, *args, **kwargs))
     if kwargs["accumulate_grad"]:
         return gradients
     return tuple(

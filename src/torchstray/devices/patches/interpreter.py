@@ -21,7 +21,7 @@ def patches() -> Iterator[Patch]:
 
 
 def _run_thread(machine: Machine, original: Function, thread: object) -> None:
-    with switched_on(MODE):
+    with switched_on(MODE), machine.hooks.watching_thread():
         original(thread)
 
 

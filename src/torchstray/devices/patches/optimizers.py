@@ -50,7 +50,7 @@ def _update(names: Sequence[str], machine: Machine, original: Function, /, *args
     ):
         return original(*args, **kwargs)
     with disable_torch_function():
-        return compute(machine, device, partial(original, *args, **kwargs))
+        return compute(machine, device, original, args, kwargs)
 
 
 def _counter_place(arguments: dict[str, Any], device: torch.device) -> torch.device:

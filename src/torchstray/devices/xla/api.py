@@ -20,7 +20,7 @@ class _Step:
 
 
 def _machine() -> machines.Machine:
-    if machines.running is None or machines.running.kind.name != "xla":
+    if machines.running is None or machines.running.backend.name != "xla":
         raise RuntimeError('This torch_xla is torchstray\'s stand-in, and its simulation of "xla" has ended.')
     return machines.running
 

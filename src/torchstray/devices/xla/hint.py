@@ -21,7 +21,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == _PACKAGE and is_being_imported():
-            simulating = f"torchstray is simulating {self._machine.kind.name}."
+            simulating = f"torchstray is simulating {self._machine.backend.name}."
             raise ModuleNotFoundError(f"No module named {name!r}. {simulating} {_HINT}", name=name)
 
 

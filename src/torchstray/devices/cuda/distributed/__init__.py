@@ -23,11 +23,13 @@ def patches() -> Iterator[Patch]:
 
 def _sharded_randomness(module: ModuleType) -> Iterator[Patch]:
     reason = "The simulated generator has no Philox offset, so each rank draws its shard as on the CPU."
-    yield from replace_functions((module,), {fsdp.TRACKS_RANDOM_STATE: returns(False)}, reason, kind="cuda")
+    yield from replace_functions(
+        (module,), {fsdp.TRACKS_RANDOM_STATE: returns(False)}, reason, backend="cuda"
+    )
 
 
 def _sharded_shapes(module: ModuleType) -> Iterator[Patch]:
-    yield around(module, fsdp.FAKE_OPERAND.name, _fake_on_cpu, fsdp.FAKE_OPERAND.reason, kind="cuda")
+    yield around(module, fsdp.FAKE_OPERAND.name, _fake_on_cpu, fsdp.FAKE_OPERAND.reason, backend="cuda")
 
 
 def _fake_on_cpu(machine: Machine, original: Function, spec: Any) -> torch.Tensor:

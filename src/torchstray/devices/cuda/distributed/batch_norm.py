@@ -22,7 +22,7 @@ def patches() -> Iterator[Patch]:
         "batch_norm_backward_reduce": _reduce_gradient,
         "batch_norm_backward_elemt": _input_gradient,
     }
-    yield from replace_functions((torch,), operators, "The CPU has no kernel for it.", kind="cuda")
+    yield from replace_functions((torch,), operators, "The CPU has no kernel for it.", backend="cuda")
 
 
 def _stats(machine: Machine, input: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -16,11 +16,11 @@ from torchstray.compat import c10d
 from torchstray.compat.function_modes import is_on, switched_off
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
-from torchstray.devices.calls import tensors_in
 from torchstray.devices.cuda.distributed import gloo
 from torchstray.devices.cuda.distributed.groups import uses_nccl
 from torchstray.devices.events import CollectiveMismatch, Operand
 from torchstray.devices.machine import Machine
+from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around, around_internal
 from torchstray.state import tags
 from torchstray.state.tags import CPU
@@ -53,10 +53,10 @@ class _Communicators(WeakKeyDictionary[dist.ProcessGroup, _Communicator]):
 def patches() -> Iterator[Patch]:
     for name in (*c10d.COLLECTIVES, *c10d.POINT_TO_POINT):
         if hasattr(dist.ProcessGroup, name):
-            yield around(dist.ProcessGroup, name, partial(_communicate, name), _REASON, kind="cuda")
+            yield around(dist.ProcessGroup, name, partial(_communicate, name), _REASON, backend="cuda")
     for collective in c10d.DDP_COLLECTIVES:
-        yield around_internal(collective, partial(_communicate, "DistributedDataParallel"), kind="cuda")
-    yield around_internal(c10d.HAS_TORCH_FUNCTION, _has_torch_function, kind="cuda")
+        yield around_internal(collective, partial(_communicate, "DistributedDataParallel"), backend="cuda")
+    yield around_internal(c10d.HAS_TORCH_FUNCTION, _has_torch_function, backend="cuda")
 
 
 def _has_torch_function(machine: Machine, original: Function, values: Any) -> bool:

@@ -27,15 +27,15 @@ _SERVED_BY_GLOO = "NCCL's collectives ran on gloo, over the loopback interface."
 
 def patches() -> Iterator[Patch]:
     yield from replace_functions(
-        (dist,), {"is_nccl_available": returns(True)}, "gloo stands in for it.", kind="cuda"
+        (dist,), {"is_nccl_available": returns(True)}, "gloo stands in for it.", backend="cuda"
     )
     yield from replace_functions(
-        (torch.cuda.nccl,), {"version": returns(_VERSION)}, "A CPU build has none.", kind="cuda"
+        (torch.cuda.nccl,), {"version": returns(_VERSION)}, "A CPU build has none.", backend="cuda"
     )
-    yield around_internal(c10d.NEW_GROUP, _new_group, kind="cuda")
-    yield around_internal(c10d.SPLIT_SOURCE, returns(None), kind="cuda")
+    yield around_internal(c10d.NEW_GROUP, _new_group, backend="cuda")
+    yield around_internal(c10d.SPLIT_SOURCE, returns(None), backend="cuda")
     for module in (dist, dist.distributed_c10d, dist.device_mesh):
-        yield around(module, "split_group", _split_group, "gloo cannot split a group.", kind="cuda")
+        yield around(module, "split_group", _split_group, "gloo cannot split a group.", backend="cuda")
     timeout, types = c10d.NCCL_TIMEOUT, c10d.DEVICE_TYPES
     yield Patch(timeout.owner, timeout.name, timeout.value or dist.default_pg_timeout, timeout.reason)
     yield Patch(
@@ -44,7 +44,7 @@ def patches() -> Iterator[Patch]:
         property(simulated_function(types.value.__get__, _device_types)),
         types.reason,
     )
-    yield around(dist.ProcessGroup, "barrier", _barrier, "It makes a tensor on a real GPU.", kind="cuda")
+    yield around(dist.ProcessGroup, "barrier", _barrier, "It makes a tensor on a real GPU.", backend="cuda")
 
 
 def uses_nccl(group: object) -> bool:

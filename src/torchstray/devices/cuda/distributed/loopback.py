@@ -24,7 +24,7 @@ _STORE_PARAMETERS = (
 
 def patches() -> Iterator[Patch]:
     store = dist.TCPStore  # type: ignore[attr-defined]
-    yield around(store, "__init__", _open_store, "It listens on every interface.", kind="cuda")
+    yield around(store, "__init__", _open_store, "It listens on every interface.", backend="cuda")
 
 
 def gloo_on_loopback() -> Patch:
