@@ -99,7 +99,7 @@ def test_another_machine_cannot_nest(gpu):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"kind": "tpu"}, "Choose from: cuda"), ({"gpus": 0}, "not 0"), ({"gpus": "2"}, "'2'")],
+    [({"device": "tpu"}, "Choose from: cuda"), ({"gpus": 0}, "not 0"), ({"gpus": "2"}, "'2'")],
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):

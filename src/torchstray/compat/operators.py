@@ -1,6 +1,6 @@
 """Torch's operators as the dispatcher sees them. None of this has a public API."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -80,6 +80,11 @@ def pop_dispatch_mode(mode: OperatorMode) -> None:
     if top is not mode:
         pop_dispatch_mode(mode)
         push_dispatch_mode(top)
+
+
+def has_own_dispatch(types: Iterable[Any]) -> bool:
+    """Whether one of `types` has a `__torch_dispatch__`. For `detach`, torch lists plain tensors too."""
+    return any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types)
 
 
 def is_operator(func: object) -> bool:

@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.kernels import composite_hooks_registered, intercept_composite_ops, parts_of
-from torchstray.compat.operators import OperatorMode, pop_dispatch_mode, push_dispatch_mode, takes_functions
+from torchstray.compat.operators import (
+    OperatorMode,
+    has_own_dispatch,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+    takes_functions,
+)
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.placement import place, place_of, tensors_in
 from torchstray.state.tags import CPU
@@ -221,7 +227,7 @@ class _Mode(OperatorMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if types:
+        if types and has_own_dispatch(types):
             # A tensor subclass such as DTensor goes first, and we get the operators that it calls.
             return NotImplemented
         # The function mode is on in backward, and would take each operator for a call of the program's.
