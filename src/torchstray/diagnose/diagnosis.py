@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchstray.analysis.history import ProvenanceTracker
+from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.devices.events import Observer
 from torchstray.diagnose.blame import Blame
 from torchstray.diagnose.containment import contained

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from torchstray.analysis.history import ProvenanceTracker, Replacement, history_of
+from torchstray.analysis.history import Replacement, history_of
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.analysis.stack import frames, user_location
 from torchstray.compat.hooks import around_moves, overrides_move
 from torchstray.compat.patching import patched

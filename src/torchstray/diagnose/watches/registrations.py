@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from torch import nn
 from torch.nn.modules import module as hooks
 
-from torchstray.analysis.history import ProvenanceTracker, Replacement, Values, history_of
+from torchstray.analysis.history import Replacement, Values, history_of
+from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.analysis.stack import Phase, user_location
 from torchstray.compat.modules import own_children, own_parameters
 from torchstray.compat.storage import disable_torch_function

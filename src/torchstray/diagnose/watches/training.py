@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchstray.analysis.graph import Graph, is_result_of_a_move
-from torchstray.analysis.history import ProvenanceTracker, Values, history_of
+from torchstray.analysis.history import Values, history_of
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.analysis.stack import Phase, user_location
 from torchstray.analysis.strays import buffers_in_a_graph, find_strays
 from torchstray.compat.hooks import around
