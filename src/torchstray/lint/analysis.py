@@ -9,7 +9,6 @@ from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.flow.examine import trace_file
-from torchstray.lint.holdings import find_holdings
 from torchstray.lint.project import Project
 from torchstray.lint.rules import (
     bypassed_to,
@@ -29,7 +28,8 @@ from torchstray.lint.rules import (
     unregistered_parameter,
     unregistered_tensor,
 )
-from torchstray.lint.rules.survey import RuleContext
+from torchstray.lint.rules.context import RuleContext
+from torchstray.lint.strays import find_strays
 
 _RULES = (
     unregistered_tensor,
@@ -93,8 +93,8 @@ def without_automatic_collection() -> Iterator[None]:
 def _analyse(path: str, project: Project) -> Analysis:
     try:
         trace = trace_file(project.load(path))
-        survey = RuleContext(trace, find_holdings(trace))
-        return Analysis(path, tuple(each for rule in _RULES for each in rule.check(survey)))
+        context = RuleContext(trace, find_strays(trace))
+        return Analysis(path, tuple(each for rule in _RULES for each in rule.check(context)))
     except UnusableFileError as error:
         return Analysis(path, problem=str(error))
     except RecursionError:

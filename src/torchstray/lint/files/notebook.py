@@ -26,7 +26,7 @@ _ESCAPE = re.compile(
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _CodeCell:
     index: int
     """Among all the cells of the notebook, from 0."""
     text: str
@@ -39,11 +39,11 @@ class Notebook(Source):
 
     def __init__(self, name: str, content: bytes) -> None:
         self._content = content
-        self._cells: list[_Cell] = []
+        self._cells: list[_CodeCell] = []
         pieces, offset, line = [], 0, 1
         for index, text in _code_cells(content):
             python = _as_python(text) + ("\r\n" if text.endswith("\r") else "\n")
-            self._cells.append(_Cell(index, text, offset, line))
+            self._cells.append(_CodeCell(index, text, offset, line))
             pieces.append(python)
             offset += len(python)
             line += len(LINE_END.findall(python))

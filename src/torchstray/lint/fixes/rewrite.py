@@ -5,7 +5,7 @@ import re
 
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.files.source import Edit, Positioned
-from torchstray.lint.flow.trace import Store
+from torchstray.lint.flow.trace import SlotWrite
 from torchstray.lint.project import File, Imported
 
 _INDENT = re.compile(r"[ \t\f]*")
@@ -21,7 +21,7 @@ def require(condition: object) -> None:
         raise NoSureEditError
 
 
-def assignment_of(store: Store, name: str) -> tuple[ast.Attribute, ast.expr]:
+def assignment_of(store: SlotWrite, name: str) -> tuple[ast.Attribute, ast.expr]:
     """The two sides of a store that is exactly `self.name = value`."""
     match store.statement:
         case (
@@ -111,7 +111,7 @@ class Rewrite:
         else:
             self.splice(self.source.line_end(statement.lineno - 1), self._line_end(statement), "")
 
-    def add_methods(self, store: Store, *methods: str) -> None:
+    def add_methods(self, store: SlotWrite, *methods: str) -> None:
         """Put methods after the one that holds `store`. In their text, a tab is one level of indentation."""
         function = store.function
         if not (isinstance(function, ast.FunctionDef) and store.owner and function in store.owner.node.body):

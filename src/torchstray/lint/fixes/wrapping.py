@@ -5,15 +5,15 @@ import ast
 from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, require
 from torchstray.lint.flow.values import Container, Data, Value, is_none, is_text
-from torchstray.lint.holdings import StaticStray
+from torchstray.lint.strays import StaticStray
 
 _SHARED_METHODS = frozenset({"append", "extend", "update", "items", "keys", "values"})
 
 
-def wrap_containers(holding: StaticStray, family: str, rewrite: Rewrite) -> list[Container]:
+def wrap_containers(stray: StaticStray, family: str, rewrite: Rewrite) -> list[Container]:
     """Wrap each list or dict that the attribute is given in `ModuleList`, `ParameterDict` and the like."""
-    require_own_name(holding)
-    slot, wrapped = holding.slot, []
+    require_own_name(stray)
+    slot, wrapped = stray.slot, []
     require(slot.methods <= _SHARED_METHODS | ({"insert"} if family == "Module" else set()))
     for store in {store.statement: store for store in slot.stores}.values():
         container = store.value
@@ -32,7 +32,7 @@ def wrap_containers(holding: StaticStray, family: str, rewrite: Rewrite) -> list
         else:
             rewrite.wrap(value, f"{holder}(", ")")
         wrapped.append(container)
-    require(not _is_concatenated(holding))
+    require(not _is_concatenated(stray))
     return wrapped
 
 
@@ -58,10 +58,9 @@ def _may_be_a_name(key: Value) -> bool:
     return is_text(key) and not (isinstance(text, str) and ("." in text or text in taken))
 
 
-def _is_concatenated(holding: StaticStray) -> bool:
+def _is_concatenated(stray: StaticStray) -> bool:
     """`[x] + self.layers` and `self.layers * 2` work only on a list."""
     return any(
-        isinstance(node, ast.BinOp)
-        and f"self.{holding.slot.name}" in map(ast.unparse, (node.left, node.right))
-        for node in ast.walk(holding.class_node)
+        isinstance(node, ast.BinOp) and f"self.{stray.slot.name}" in map(ast.unparse, (node.left, node.right))
+        for node in ast.walk(stray.class_node)
     )

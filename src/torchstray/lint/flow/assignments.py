@@ -10,8 +10,8 @@ from torchstray.lint.flow import (
     slots,
     tensors,
 )
+from torchstray.lint.flow.contents import element_of, family, items_of
 from torchstray.lint.flow.frame import Frame
-from torchstray.lint.flow.holding import element_of, family, items_of
 from torchstray.lint.flow.trace import Slot, UseKind
 from torchstray.lint.flow.values import (
     UNKNOWN,
@@ -21,7 +21,7 @@ from torchstray.lint.flow.values import (
     Grad,
     Instance,
     Layer,
-    Role,
+    MemberKind,
     Value,
     is_false,
     is_true,
@@ -30,7 +30,7 @@ from torchstray.lint.flow.values import (
 
 def assign(target: ast.expr, value: Value, frame: Frame) -> None:
     if type(target) is ast.Name:
-        frame.names[target.id] = Data() if value is UNKNOWN and not frame.run.building else value
+        frame.names[target.id] = Data() if value is UNKNOWN and not frame.run.before_move else value
     elif type(target) is ast.Attribute:
         _assign_attribute(target, value, frame)
     elif type(target) is ast.Subscript:
@@ -59,7 +59,7 @@ def _assign_attribute(target: ast.Attribute, value: Value, frame: Frame) -> None
     elif type(owner) is Data and owner is not UNKNOWN:
         _assign_on_tensor(owner, target, value, frame)
     elif type(value) is Layer:
-        layers.lend(value)
+        layers.mark_escaped(value)
 
 
 def _assign_on_tensor(owner: Data, target: ast.Attribute, value: Value, frame: Frame) -> None:
@@ -75,9 +75,9 @@ def _assign_on_tensor(owner: Data, target: ast.Attribute, value: Value, frame: F
             other = value.storage.layer if type(value) is Data and value.storage else None
             if other is None or other is not layer:
                 factories.note_tie(value, layer, frame)
-    elif owner.role is Role.PARAMETER and target.attr != "grad":
-        if stash := expressions.stash_of(target, frame):
-            slots.write(*stash, value, frame)
+    elif owner.role is MemberKind.PARAMETER and target.attr != "grad":
+        if place := expressions.slot_on_parameter(target, frame):
+            slots.write(*place, value, frame)
     elif type(value) is Data and value.moved:
         # `self.prior.loc = self.prior.loc.to(device)` moves a part of what `owner` was read from.
         for origin in owner.sources & value.moved:
@@ -101,4 +101,4 @@ def _assign_item(target: ast.Subscript, value: Value, frame: Frame) -> None:
         frame.record(UseKind.WRITTEN, owner, target)
         tensors.index(owner, key, frame, target)
     else:
-        layers.lend(value)
+        layers.mark_escaped(value)

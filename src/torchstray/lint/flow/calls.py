@@ -17,10 +17,10 @@ from torchstray.lint.flow import (
     tensors,
 )
 from torchstray.lint.flow import torch_names as names
+from torchstray.lint.flow.contents import data_in, element_of, items_of, leaves, mentions_device, read_from
 from torchstray.lint.flow.frame import Arguments, Frame
-from torchstray.lint.flow.holding import data_in, element_of, items_of, leaves, mentions_device, read_from
 from torchstray.lint.flow.joins import join_all
-from torchstray.lint.flow.trace import Scope, Slot
+from torchstray.lint.flow.trace import Slot, SlotScope
 from torchstray.lint.flow.values import (
     NONE,
     UNKNOWN,
@@ -101,7 +101,7 @@ def call_unknown(arguments: Arguments, frame: Frame) -> Value:
     for value in arguments.values():
         if (type(value) is Layer and value.on_meta) or type(value) is Optimizer:
             layers.note_step(value, "inspect", arguments, frame)
-        layers.lend(value)
+        layers.mark_escaped(value)
     return tensors.escape(arguments, frame)
 
 
@@ -139,7 +139,7 @@ def call_method(receiver: Value, name: str, arguments: Arguments, frame: Frame) 
 def _call_on_data(receiver: Data, name: str, arguments: Arguments, frame: Frame) -> Value:
     if receiver.distribution and name not in names.MOVES:
         return factories.call_distribution(receiver, name, arguments, frame)
-    if not receiver.tensor and frame.run.building:
+    if not receiver.tensor and frame.run.before_move:
         call_unknown(arguments, frame)
     return tensors.call_method(receiver, name, arguments, frame)
 
@@ -183,7 +183,7 @@ def _construct(cls: Class, arguments: Arguments, frame: Frame) -> Value:
 
 def _worth_following(text: str, arguments: Arguments, frame: Frame) -> bool:
     """Whether code in another file can matter: it builds something of torch's, or is given a suspect."""
-    if frame.run.building:
+    if frame.run.before_move:
         if "torch." in text or "nn." in text:
             return True
         return any(
@@ -232,11 +232,13 @@ def call_function(function: Function, arguments: Arguments, caller: Frame) -> Va
 
 def _memoised(name: str, result: Value, arguments: Arguments, frame: Frame) -> Value:
     """What a later call gets from the cache, unless the device or a tensor is part of the key."""
-    keyed = any(mentions_device(each) or getattr(each, "live", False) for each in arguments.values())
-    if keyed or frame.run.building or not any(getattr(leaf, "tensor", False) for leaf in leaves(result)):
+    keyed = any(
+        mentions_device(each) or getattr(each, "on_model_device", False) for each in arguments.values()
+    )
+    if keyed or frame.run.before_move or not any(getattr(leaf, "tensor", False) for leaf in leaves(result)):
         return result
     statics = frame.run.trace.statics
     if frame.statement not in statics:
-        statics[frame.statement] = Slot(name, Scope.MEMO, stores=[frame.store(result)])
+        statics[frame.statement] = Slot(name, SlotScope.MEMO, stores=[frame.store(result)])
     kept = replace(result, holder=None) if type(result) is Container else result
     return read_from(statics[frame.statement], kept, frame)

@@ -10,8 +10,8 @@ from torchstray.lint.flow.values import (
     Container,
     Data,
     Layer,
+    MemberKind,
     Plain,
-    Role,
     Storage,
     Value,
     is_true,
@@ -27,7 +27,7 @@ def decide(test: ast.expr, frame: Frame) -> bool | None:
             value = frame.names.get(name)
             if type(value) is Const and frame.loop is None:
                 return (value.value is None) == isinstance(operator, ast.Is)
-        case ast.Call(ast.Name("isinstance"), [ast.Name(name), types]) if not frame.run.building:
+        case ast.Call(ast.Name("isinstance"), [ast.Name(name), types]) if not frame.run.before_move:
             # An arm that converts an array or a number is for callers outside the model.
             value = frame.names.get(name)
             if type(value) is Data and not (value.mixed and value.sources) and _are_host_types(types):
@@ -79,7 +79,7 @@ def _narrowed(value: Value, types: str, holds: bool) -> Value:
     if not holds:
         return UNKNOWN if types.endswith("Tensor") else value
     if types.endswith("Parameter"):
-        return replace(value, tensor=True, role=Role.PARAMETER, storage=Storage(Role.PARAMETER))
+        return replace(value, tensor=True, role=MemberKind.PARAMETER, storage=Storage(MemberKind.PARAMETER))
     if types.endswith("Tensor"):
         return replace(value, tensor=True, mixed=False, optional=False)
     if "Tensor" in types or "Parameter" in types or value.distribution:

@@ -2,8 +2,8 @@
 
 import ast
 
+from torchstray.lint.flow.contents import element_of, items_of, mentions_device, read_from
 from torchstray.lint.flow.frame import Arguments, Frame
-from torchstray.lint.flow.holding import element_of, items_of, mentions_device, read_from
 from torchstray.lint.flow.joins import MAX_ITEMS, join_all
 from torchstray.lint.flow.values import UNKNOWN, Const, Container, Data, Device, Layer, Plain, Value
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from torchstray.lint.classes import Class, Member, decorators_of
 from torchstray.lint.flow import calls, statements
+from torchstray.lint.flow.contents import leaves
 from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame, Run
-from torchstray.lint.flow.holding import leaves
 from torchstray.lint.flow.joins import join
 from torchstray.lint.flow.torch_names import STATEFUL_LAYER
 from torchstray.lint.flow.trace import Slot, Trace
-from torchstray.lint.flow.values import UNKNOWN, Container, Data, Function, Instance, Layer, Role, Value
+from torchstray.lint.flow.values import UNKNOWN, Container, Data, Function, Instance, Layer, MemberKind, Value
 from torchstray.lint.project import File, top_level
 
 # Methods that are called before the model is moved, though not by its constructor.
@@ -46,7 +46,7 @@ def trace_file(file: File) -> Trace:
                     _run_function(Function(file, member.node, cls, UNKNOWN), trace, visited)
     _examine_with_arguments(trace)
     for hook in list(trace.hooks):
-        _enter(hook, Arguments(open=True), Run(trace, "hook", building=False))
+        _enter(hook, Arguments(open=True), Run(trace, "hook", before_move=False))
     return trace
 
 
@@ -62,7 +62,7 @@ def _definitions(body: list[ast.stmt], file: File) -> Iterator[ast.ClassDef | as
 
 
 def _run_script(file: File, trace: Trace) -> set[ast.AST]:
-    run = Run(trace, "", building=True)
+    run = Run(trace, "", before_move=True)
     body = [node for node in file.tree.body if not isinstance(node, _DEFINITIONS)]
     if any(_MAY_MATTER.search(file.source.lines_of(node)) for node in body):
         statements.execute(body, Frame(run, file, body[0]))
@@ -72,7 +72,7 @@ def _run_script(file: File, trace: Trace) -> set[ast.AST]:
 def _run_function(function: Function, trace: Trace, visited: set[ast.AST]) -> None:
     node = function.node
     if node not in visited and _MAY_MATTER.search(function.file.source.lines_of(node)):
-        visited |= _enter(function, Arguments(open=True), Run(trace, "", building=True))
+        visited |= _enter(function, Arguments(open=True), Run(trace, "", before_move=True))
 
 
 def _enter(function: Function, arguments: Arguments, run: Run) -> set[ast.AST]:
@@ -117,7 +117,7 @@ def has_state(layer: Layer, trace: Trace) -> bool | None:
         store.role for instance in instances for slot in instance.slots.values() for store in slot.stores
     }
     bases = [base for instance in instances for base in instance.cls.foreign_bases]
-    if roles & {Role.PARAMETER, Role.BUFFER} or any(each.stateful for each in layers):
+    if roles & {MemberKind.PARAMETER, MemberKind.BUFFER} or any(each.stateful for each in layers):
         return True
     if any(base.startswith("torch.") and STATEFUL_LAYER.search(base) for base in bases):
         return True
@@ -131,13 +131,13 @@ def _examine(instance: Instance, arguments: Arguments, trace: Trace) -> None:
     methods = {name: member for name, member in cls.members.items() if _is_method(member)}
     visited: set[ast.AST] = set()
 
-    def enter(name: str, building: bool, given: Arguments) -> None:
+    def enter(name: str, before_move: bool, given: Arguments) -> None:
         member = methods[name]
         if isinstance(member.node, ast.FunctionDef) and (
             member.node not in visited or name in FORWARD_PASSES
         ):
             function = Function(member.owner.file, member.node, member.owner, instance)
-            visited.update(_enter(function, given, Run(trace, name, building)))
+            visited.update(_enter(function, given, Run(trace, name, before_move)))
 
     if "__init__" in methods:
         enter("__init__", True, arguments)

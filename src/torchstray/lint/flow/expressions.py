@@ -15,8 +15,8 @@ from torchstray.lint.flow import (
     slots,
     tensors,
 )
+from torchstray.lint.flow.contents import child_of, element_of, items_of, mentions_device
 from torchstray.lint.flow.frame import Frame
-from torchstray.lint.flow.holding import child_of, element_of, items_of, mentions_device
 from torchstray.lint.flow.joins import MAX_ITEMS, join, join_all
 from torchstray.lint.flow.mixing import combine
 from torchstray.lint.flow.values import (
@@ -28,9 +28,9 @@ from torchstray.lint.flow.values import (
     Function,
     Instance,
     Layer,
+    MemberKind,
     Optimizer,
     Plain,
-    Role,
     Symbol,
     Value,
     is_none,
@@ -39,6 +39,8 @@ from torchstray.lint.flow.values import (
     name_in,
 )
 from torchstray.lint.project import File
+
+_TENSOR_MEMBERS = frozenset({"data", "device", "dtype", "grad", "shape", "T"})
 
 
 def evaluate(node: ast.expr, frame: Frame) -> Value:
@@ -51,19 +53,20 @@ def evaluate(node: ast.expr, frame: Frame) -> Value:
 
 def _attribute(node: ast.Attribute, frame: Frame) -> Value:
     owner = evaluate(node.value, frame)
-    stash = stash_of(node, frame) if type(owner) is Data and owner.role is Role.PARAMETER else None
-    if stash and stash[1] in stash[0].slots:
-        return slots.read(*stash, frame)
+    if type(owner) is Data and owner.role is MemberKind.PARAMETER and node.attr not in _TENSOR_MEMBERS:
+        place = slot_on_parameter(node, frame)
+        if place and place[1] in place[0].slots:
+            return slots.read(*place, frame)
     return attribute_of(owner, node.attr, frame)
 
 
-def stash_of(node: ast.Attribute, frame: Frame) -> tuple[Instance, str] | None:
-    """An attribute on a Parameter, `self.weight.extra`, is kept as the module's slot `weight.extra`."""
-    match node.value:
-        case ast.Attribute(value=ast.Name(id=name), attr=parameter):
-            instance = frame.names.get(name)
-            return (instance, f"{parameter}.{node.attr}") if type(instance) is Instance else None
-    return None
+def slot_on_parameter(node: ast.Attribute, frame: Frame) -> tuple[Instance, str] | None:
+    """The module and slot that stand for an attribute set on a Parameter, such as `self.fc.weight.extra`."""
+    root: ast.expr = node
+    while isinstance(root, ast.Attribute | ast.Subscript):
+        root = root.value
+    instance = frame.names.get(root.id) if isinstance(root, ast.Name) else None
+    return (instance, ast.unparse(node).partition(".")[2]) if type(instance) is Instance else None
 
 
 def attribute_of(owner: Value, name: str, frame: Frame) -> Value:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torchstray.lint.flow import tensors
 from torchstray.lint.flow import torch_names as names
+from torchstray.lint.flow.contents import data_in, follows_moves
 from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
-from torchstray.lint.flow.holding import data_in, follows_moves
 from torchstray.lint.flow.mixing import combine
 from torchstray.lint.flow.moves import with_options
 from torchstray.lint.flow.trace import Factory, Slot, Tie
@@ -20,8 +20,8 @@ from torchstray.lint.flow.values import (
     Grad,
     Instance,
     Layer,
+    MemberKind,
     Plain,
-    Role,
     Storage,
     Value,
     is_false,
@@ -37,23 +37,25 @@ def make_tensor(dotted: str, name: str, arguments: Arguments, frame: Frame) -> V
     first = arguments.get(0, "data")
     if name == "normal" and "size" not in arguments.named and len(arguments.positional) < 3:
         return tensors.call_function(name, arguments, frame)
-    if name in names.CONVERTERS and type(first) is Data and (first.tensor or first.live):
+    if name in names.CONVERTERS and type(first) is Data and (first.tensor or first.on_model_device):
         # A tensor stays on its device, and an argument may be one.
         kept = combine([first], frame, None)
         return with_options(
-            replace(kept, tensor=True, grad=None, live=first.tensor and kept.live), arguments, frame
+            replace(kept, tensor=True, grad=None, on_model_device=first.tensor and kept.on_model_device),
+            arguments,
+            frame,
         )
     data = Data(True, dims=_dims(name, arguments), storage=Storage(), precise=name == "DoubleTensor")
     data.empty = _is_empty(name, arguments)
     if dotted.startswith("torch.cuda.") or arguments.open or frame.run.default_device:
-        data.pinned, data.live = True, not frame.run.building
+        data.explicit_device, data.on_model_device = True, not frame.run.before_move
         # `**factory_kwargs` and `*shape` look alike from here, but only the first can carry a device.
         if _only_star_arguments(arguments) and not dotted.startswith("torch.cuda."):
-            data.pinned = data.live = bool(frame.run.default_device)
+            data.explicit_device = data.on_model_device = bool(frame.run.default_device)
     device = arguments.named.get("device")
     # What is unknown may be a tensor, which keeps its device.
     may_keep = name in names.CONVERTERS and type(first) is Data and not (first.argument and name == "tensor")
-    if not (data.live or may_keep) and (device is None or is_none(device)):
+    if not (data.on_model_device or may_keep) and (device is None or is_none(device)):
         on_default_device(data, name, arguments, frame)
     return with_options(data, arguments, frame)
 
@@ -87,7 +89,7 @@ def _only_star_arguments(arguments: Arguments) -> bool:
 def on_default_device(data: Data, name: str, arguments: Arguments, frame: Frame) -> None:
     """Trace a tensor that is made after the move to the call that makes it."""
     node = arguments.node
-    if frame.run.building or node is None:
+    if frame.run.before_move or node is None:
         return
     factories = frame.run.trace.factories
     if node not in factories:
@@ -99,7 +101,9 @@ def on_default_device(data: Data, name: str, arguments: Arguments, frame: Frame)
 
 def _neighbours(node: ast.Call, frame: Frame) -> list[tuple[str, Data]]:
     named = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-    local = [(name, value) for name, value in frame.names.items() if type(value) is Data and value.live]
+    local = [
+        (name, value) for name, value in frame.names.items() if type(value) is Data and value.on_model_device
+    ]
     found = sorted(local, key=lambda pair: pair[0] not in named)
     instance = frame.names.get("self")
     if type(instance) is Instance and instance.cls.is_module:
@@ -142,11 +146,16 @@ def _nesting(value: Value, depth: int = 4) -> int | None:
 def make_parameter(arguments: Arguments, frame: Frame) -> Data:
     inner = arguments.get(0, "data")
     trainable = not is_false(arguments.get(1, "requires_grad"))
-    result = Data(True, role=Role.PARAMETER, grad=Grad.ASKED if trainable else None, storage=Storage())
+    result = Data(True, role=MemberKind.PARAMETER, grad=Grad.ASKED if trainable else None, storage=Storage())
     if type(inner) is Data:
-        result.dims, result.sources, result.live = inner.dims, inner.sources, inner.live
+        result.dims, result.sources, result.on_model_device = inner.dims, inner.sources, inner.on_model_device
         note_tie(inner, None, frame)
-        if trainable and inner.live and frame.run.entry in FORWARD_PASSES and _is_random(arguments.node):
+        if (
+            trainable
+            and inner.on_model_device
+            and frame.run.entry in FORWARD_PASSES
+            and _is_random(arguments.node)
+        ):
             site = frame.site(arguments.node)
             frame.run.trace.late_layers.append(
                 Layer("Parameter", site, stateful=True, moved=True, called_at=site)
@@ -161,13 +170,13 @@ def _is_random(node: ast.Call | None) -> bool:
 
 def note_tie(original: Value, copy: Layer | Slot | None, frame: Frame) -> None:
     """Record that a new registered tensor is made over the memory of `original`, if that is registered."""
-    if type(original) is Data and original.storage and original.storage.role and frame.run.building:
+    if type(original) is Data and original.storage and original.storage.role and frame.run.before_move:
         frame.run.trace.ties.append(Tie(frame.site(), original, frame.receiver, copy))
 
 
 def make_buffer(arguments: Arguments) -> Data:
     inner = arguments.get(0, "data")
-    return replace(inner if type(inner) is Data else UNKNOWN, tensor=True, role=Role.BUFFER)
+    return replace(inner if type(inner) is Data else UNKNOWN, tensor=True, role=MemberKind.BUFFER)
 
 
 def make_variable(arguments: Arguments, frame: Frame) -> Value:
@@ -185,7 +194,12 @@ def make_distribution(name: str, arguments: Arguments, frame: Frame) -> Data:
     values = arguments.positional[:1] if name == "Independent" else arguments.positional + given
     operands = data_in(values, frame)
     known = [each for each in operands if each.tensor]
-    if frame.run.building and known and all(map(follows_moves, operands)) and name in _KEEP_THEIR_ARGUMENTS:
+    if (
+        frame.run.before_move
+        and known
+        and all(map(follows_moves, operands))
+        and name in _KEEP_THEIR_ARGUMENTS
+    ):
         return replace(known[0], distribution=True)
     if not operands and name.endswith("Transform"):
         return UNKNOWN
@@ -198,9 +212,11 @@ def make_distribution(name: str, arguments: Arguments, frame: Frame) -> Data:
 def call_distribution(data: Data, name: str, arguments: Arguments, frame: Frame) -> Value:
     if name in ("sample", "rsample", "sample_n", "expand"):
         shaped = bool(arguments.values())
-        result = Data(True, data.live, data.sources, SOME_DIMS if shaped else data.dims, storage=Storage())
+        result = Data(
+            True, data.on_model_device, data.sources, SOME_DIMS if shaped else data.dims, storage=Storage()
+        )
         result.distribution = name == "expand"
-        if data.dims == 0 and not (data.live or data.sources or result.distribution):
+        if data.dims == 0 and not (data.on_model_device or data.sources or result.distribution):
             on_default_device(result, name, arguments, frame)
         return result
     return combine([data, *data_in(arguments.values(), frame)], frame, arguments.node)

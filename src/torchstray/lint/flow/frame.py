@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torchstray.lint.classes import Class
 from torchstray.lint.files.source import Positioned
-from torchstray.lint.flow.trace import Branch, Site, Slot, Store, Trace, Use, UseKind
+from torchstray.lint.flow.trace import Branch, Site, Slot, SlotWrite, Trace, Use, UseKind
 from torchstray.lint.flow.values import UNKNOWN, Data, Value
 from torchstray.lint.project import File, FunctionNode
 
@@ -36,7 +36,7 @@ class Arguments:
 class Run:
     trace: Trace
     entry: str
-    building: bool
+    before_move: bool
     """The model has not been moved yet: this is a constructor, a global's definition or a script."""
     branch: Branch = ()
     fresh: dict[Slot, Value] = field(default_factory=dict)
@@ -70,17 +70,21 @@ class Frame:
     def site(self, node: Positioned | None = None) -> Site:
         return Site(self.file, node or self.statement)
 
-    def store(self, value: Value) -> Store:
+    def store(self, value: Value) -> SlotWrite:
         run = self.run
-        store = Store(self.file, self.statement, value, run.building, run.entry, run.branch, self.function)
+        store = SlotWrite(
+            self.file, self.statement, value, run.before_move, run.entry, run.branch, self.function
+        )
         store.owner, store.guarded = self.owner, run.compared_devices
         return store
 
-    def record(self, act: UseKind, value: Data, node: Positioned | None, partner: Data | None = None) -> None:
+    def record(
+        self, kind: UseKind, value: Data, node: Positioned | None, partner: Data | None = None
+    ) -> None:
         """Note a use on everything that `value` came from."""
-        if act is UseKind.WRITTEN and value.storage and not self.run.building:
+        if kind is UseKind.WRITTEN and value.storage and not self.run.before_move:
             value.storage.written = True
         if value.sources:
-            use = Use(act, self.site(node), self.run.entry, value, partner, self.run.branch)
+            use = Use(kind, self.site(node), self.run.entry, value, partner, self.run.branch)
             for origin in value.sources:
                 origin.uses.append(use)

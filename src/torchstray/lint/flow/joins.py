@@ -62,7 +62,7 @@ def _data_or_other(data: Data, other: Value) -> Value:
     if is_none(other):
         return data if data.optional or data is UNKNOWN else replace(data, optional=True)
     if isinstance(other, Const | Plain):
-        return replace(data, mixed=True) if data.tensor or data.live else data
+        return replace(data, mixed=True) if data.tensor or data.on_model_device else data
     return data if data.tensor else other
 
 
@@ -70,10 +70,10 @@ def _join_data(a: Data, b: Data) -> Data:
     # `if x.is_cuda: mask = mask.cuda()` moves it whenever that is needed.
     sources = (a.sources | b.sources) - a.moved - b.moved
     first, second = (a, b) if (bool(a.sources), a.tensor) >= (bool(b.sources), b.tensor) else (b, a)
-    if first.live and not sources:
+    if first.on_model_device and not sources:
         return Data(a.tensor and b.tensor, True, optional=a.optional or b.optional, mixed=a.mixed or b.mixed)
     if not first.tensor and not sources:
-        return second if second.live else first
+        return second if second.on_model_device else first
     dims = first.dims
     if a.tensor and b.tensor and a.dims != b.dims and bool(a.sources) == bool(b.sources):
         # A value that stands in for a 0-dim one is taken to be 0-dim, unless it is known not to be.
@@ -84,14 +84,14 @@ def _join_data(a: Data, b: Data) -> Data:
         first,
         sources=sources,
         moved=a.moved | b.moved,
-        live=(a.live or b.live) and not sources,
+        on_model_device=(a.on_model_device or b.on_model_device) and not sources,
         dims=dims,
-        conditional=a.conditional or b.conditional or second.live,
+        conditional=a.conditional or b.conditional or second.on_model_device,
         empty=a.empty or b.empty,
-        pinned=a.pinned or b.pinned,
+        explicit_device=a.explicit_device or b.explicit_device,
         precise=a.precise or b.precise,
         optional=a.optional or b.optional,
-        mixed=a.mixed or b.mixed or a.role is not b.role or not (second.tensor or second.live),
+        mixed=a.mixed or b.mixed or a.role is not b.role or not (second.tensor or second.on_model_device),
     )
 
 

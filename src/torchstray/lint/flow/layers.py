@@ -3,11 +3,11 @@
 from torchstray.lint.classes import Class, last_part
 from torchstray.lint.flow import calls, examine, factories, module_api, scopes, slots
 from torchstray.lint.flow import torch_names as names
+from torchstray.lint.flow.contents import child_of, data_in, family, layers_in, leaves, register
 from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
-from torchstray.lint.flow.holding import child_of, data_in, family, layers_in, leaves, register
 from torchstray.lint.flow.moves import destination
 from torchstray.lint.flow.tensors import escape
-from torchstray.lint.flow.trace import Factory, Scope, Slot, Step, UseKind
+from torchstray.lint.flow.trace import Factory, Slot, SlotScope, Step, UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -16,10 +16,10 @@ from torchstray.lint.flow.values import (
     Device,
     Grad,
     Layer,
+    MemberKind,
     Optimizer,
     Partial,
     Plain,
-    Role,
     Storage,
     Value,
     is_false,
@@ -33,7 +33,7 @@ def new_layer(name: str, stateful: bool | None, arguments: Arguments, frame: Fra
     run = frame.run
     layer = Layer(name, frame.site(arguments.node), stateful=stateful, on_meta=run.default_device == "meta")
     layer.moved = "device" in arguments.named or arguments.open or run.default_device is not None
-    if run.entry in FORWARD_PASSES and not run.building:
+    if run.entry in FORWARD_PASSES and not run.before_move:
         run.trace.late_layers.append(layer)
     return layer
 
@@ -48,7 +48,7 @@ def make_torch_layer(dotted: str, arguments: Arguments, frame: Frame) -> Layer:
     elif name.endswith("Loss"):
         weights = [each for each in data_in(arguments.values(), frame) if each.tensor and each.dims != 0]
         layer.sources = frozenset().union(*(each.sources for each in weights))
-        layer.stateful = layer.stateful or (bool(weights) and frame.run.building)
+        layer.stateful = layer.stateful or (bool(weights) and frame.run.before_move)
     elif name.startswith("Embedding"):
         given = (
             arguments.get(0, "embeddings")
@@ -76,7 +76,7 @@ def adopt(parent: Layer, values: list[Value]) -> None:
         if parent.name in names.PARAMETER_CONTAINERS:
             for item in value.items if type(value) is Container else [value]:
                 if type(item) is Data and item.storage:
-                    item.storage.role = Role.PARAMETER
+                    item.storage.role = MemberKind.PARAMETER
         for child in layers_in(value):
             parent.parts.append(child)
             child.adopted = True
@@ -88,25 +88,25 @@ def adopt(parent: Layer, values: list[Value]) -> None:
 def make_project_layer(cls: Class, arguments: Arguments, frame: Frame) -> Layer:
     layer = new_layer(cls.name, None, arguments, frame)
     layer.cls = cls
-    if not frame.run.building and any(_is_on_device(value) for value in arguments.values()):
+    if not frame.run.before_move and any(_is_on_device(value) for value in arguments.values()):
         layer.moved = layer.touched = True  # Its state may be no more than what it is given.
     for value in arguments.values():
         if type(value) is Layer:
             layer.parts.append(value)
             value.adopted = True
         else:
-            lend(value)
+            mark_escaped(value)
     frame.run.trace.constructions[cls].append((layer, arguments))
     return layer
 
 
 def _is_on_device(value: Value) -> bool:
-    return any(type(leaf) is Layer or (type(leaf) is Data and leaf.live) for leaf in leaves(value))
+    return any(type(leaf) is Layer or (type(leaf) is Data and leaf.on_model_device) for leaf in leaves(value))
 
 
-def lend(value: Value) -> None:
+def mark_escaped(value: Value) -> None:
     if type(value) is Container or type(value) is Layer:
-        value.lent = True
+        value.escaped = True
 
 
 def call_layer(layer: Layer, arguments: Arguments, frame: Frame, method: str = "forward") -> Value:
@@ -114,14 +114,14 @@ def call_layer(layer: Layer, arguments: Arguments, frame: Frame, method: str = "
     if layer.site or layer.parts:
         for part in family(layer) if not layer.registered else (layer,):
             part.called_at = part.called_at or frame.site(arguments.node)
-    if layer.holder and not run.building:
+    if layer.holder and not run.before_move:
         layer.holder.called_at = layer.holder.called_at or frame.site(arguments.node)
     from_torch = layer.cls is None and layer.stateful is not None
     if from_torch and method == "forward" and not layer.name.endswith(("LSTM", "GRU", "RNN")):
         prove_tensor(arguments.get(0))
     if layer.name.endswith("Loss") and from_torch:
         prove_tensor(arguments.get(1))
-    if run.building:
+    if run.before_move:
         given = any(each.tensor for each in data_in(arguments.values(), frame))
         if layer.cls and method != "forward" and given:
             return calls.call_method(examine.instance_of(layer.cls, run.trace), method, arguments, frame)
@@ -149,11 +149,13 @@ def _apply_layer(
     layer: Layer, operands: list[Data], strays: list[Data], arguments: Arguments, frame: Frame
 ) -> Value:
     on_device = bool(layer.stateful) and (layer.registered or layer.moved)
-    partner = Data(True, True) if on_device else next((each for each in operands if each.live), None)
+    partner = (
+        Data(True, True) if on_device else next((each for each in operands if each.on_model_device), None)
+    )
     if partner is None:
         if layer.stateful is False and operands:
             return Data(True, sources=operands[0].sources, dims=operands[0].dims)
-        return Data(live=layer.registered and not strays)
+        return Data(on_model_device=layer.registered and not strays)
     seen = layer.cls is None and layer.stateful is not None and layer.name != "CTCLoss"
     for stray in strays:
         frame.record(UseKind.MIXED if seen else UseKind.PASSED, stray, arguments.node, partner)
@@ -185,7 +187,7 @@ def call_method(layer: Layer, name: str, arguments: Arguments, frame: Frame) -> 
         return call_layer(layer, arguments, frame, name)
     if name == "register_buffer":
         # Whatever is assigned to this name later stays registered.
-        layer.extras[name_in(arguments.get(0))] = Slot("", Scope.EXTRA)
+        layer.extras[name_in(arguments.get(0))] = Slot("", SlotScope.EXTRA)
     if name.endswith("_hook"):
         module_api.keep_hook(arguments, frame)
     return escape(arguments, frame)
@@ -202,17 +204,17 @@ def _verb(name: str, arguments: Arguments) -> str:
 
 
 def note_step(subject: Layer | Optimizer, verb: str, arguments: Arguments | None, frame: Frame) -> None:
-    if frame.run.building:
+    if frame.run.before_move:
         site = frame.site(arguments.node if arguments else None)
         frame.run.trace.steps.append(Step(subject, verb, site, frame.run.branch))
 
 
 def state_of(layer: Layer, name: str, frame: Frame) -> Data:
     """A weight or running statistic of one of torch's layers."""
-    role = Role.BUFFER if name in names.LAYER_BUFFERS else Role.PARAMETER
+    role = MemberKind.BUFFER if name in names.LAYER_BUFFERS else MemberKind.PARAMETER
     storage = Storage(role, layer=layer)
-    grad = Grad.ASKED if role is Role.PARAMETER else None
-    return Data(True, not frame.run.building, dims=SOME_DIMS, role=role, grad=grad, storage=storage)
+    grad = Grad.ASKED if role is MemberKind.PARAMETER else None
+    return Data(True, not frame.run.before_move, dims=SOME_DIMS, role=role, grad=grad, storage=storage)
 
 
 def attribute(layer: Layer, name: str, frame: Frame) -> Value:
@@ -243,10 +245,10 @@ def assign(layer: Layer, name: str, value: Value, frame: Frame) -> None:
         note_step(layer, "inspect", None, frame)
     if type(value) is Data and value.role and value.storage:
         value.storage.role = value.role
-        if value.role is Role.BUFFER and value.storage.layer not in (None, layer):
+        if value.role is MemberKind.BUFFER and value.storage.layer not in (None, layer):
             value.storage.written = True  # A layer updates its own running statistics.
             factories.note_tie(value, layer, frame)
-    elif type(value) is Data and name and (value.moved or (value.tensor and frame.run.building)):
+    elif type(value) is Data and name and (value.moved or (value.tensor and frame.run.before_move)):
         _hang(layer, name, value, frame)
 
 
@@ -258,7 +260,7 @@ def _hang(layer: Layer, name: str, value: Data, frame: Frame) -> None:
     elif name in layer.extras:
         layer.extras[name].stores.append(frame.store(value))
     elif layer.cls is None and layer.site and name not in names.LAYER_PARAMETERS | names.LAYER_BUFFERS:
-        slot = Slot(name, Scope.EXTRA, stores=[frame.store(value)])
+        slot = Slot(name, SlotScope.EXTRA, stores=[frame.store(value)])
         layer.extras[name] = trace.statics[frame.statement] = slot
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from torchstray.lint.classes import is_module_name, last_part
 from torchstray.lint.flow import calls, containers, expressions, factories, layers, module_api, slots, tensors
 from torchstray.lint.flow import torch_names as names
+from torchstray.lint.flow.contents import data_in
 from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
-from torchstray.lint.flow.holding import data_in
 from torchstray.lint.flow.joins import join_all
 from torchstray.lint.flow.mixing import combine
 from torchstray.lint.flow.values import (
@@ -121,7 +121,7 @@ def _setattr(arguments: Arguments, frame: Frame) -> Value:
     elif type(owner) is Layer:
         layers.assign(owner, name, value, frame)
     else:
-        layers.lend(value)
+        layers.mark_escaped(value)
     return NONE
 
 

@@ -10,7 +10,7 @@ from torchstray.lint.flow.values import (
     UNKNOWN,
     Data,
     Grad,
-    Role,
+    MemberKind,
     Storage,
     prove_tensor,
 )
@@ -20,24 +20,28 @@ def combine(operands: list[Data], frame: Frame, node: Positioned | None, strict:
     """The result of computing with `operands`. `strict` says that all of them are tensors with dimensions."""
     partner, tensor, tainted = None, strict, False
     for operand in operands:
-        if operand.live and (partner is None or operand.tensor):
+        if operand.on_model_device and (partner is None or operand.tensor):
             partner = operand
         tensor = tensor or operand.tensor
         tainted = tainted or bool(operand.sources)
-    if partner and not (partner.tensor or partner.leading) and any(each.hosted for each in operands):
+    if (
+        partner
+        and not (partner.tensor or partner.first_input)
+        and any(each.explicit_cpu for each in operands)
+    ):
         partner = None  # What meets a tensor that was brought to the CPU is there too, or is a number.
-    if frame.run.building or partner is None:
+    if frame.run.before_move or partner is None:
         return _computed(operands, frame, tensor) if tensor or tainted or partner else UNKNOWN
     if tainted:
         for operand in operands:
             if strict or operand.dims != 0:
                 seen = replace(operand, tensor=True, dims=SOME_DIMS) if strict else operand
                 frame.record(UseKind.MIXED, seen, node, partner)
-            if partner.leading and operand.tensor and operand.sources:
+            if partner.first_input and operand.tensor and operand.sources:
                 prove_tensor(partner)
             if partner.precise:
                 frame.record(UseKind.UPCAST, operand, node)
-    return Data(tensor, True, precise=partner.precise, leading=partner.leading)
+    return Data(tensor, True, precise=partner.precise, first_input=partner.first_input)
 
 
 def _computed(operands: list[Data], frame: Frame, tensor: bool) -> Data:
@@ -48,9 +52,9 @@ def _computed(operands: list[Data], frame: Frame, tensor: bool) -> Data:
         if operand.tensor or not tensor:
             result.sources |= operand.sources
             ranks.append(operand.dims)
-        result.pinned |= operand.pinned or (operand.argument and operand.tensor)
+        result.explicit_device |= operand.explicit_device or (operand.argument and operand.tensor)
         result.conditional |= operand.conditional
-        result.hosted |= operand.hosted
+        result.explicit_cpu |= operand.explicit_cpu
         result.empty |= operand.empty
         result.precise |= operand.precise
         result.grad = result.grad or (None if frame.run.no_grad else _grad_from(operand))
@@ -60,13 +64,13 @@ def _computed(operands: list[Data], frame: Frame, tensor: bool) -> Data:
         result.sources = frozenset().union(
             *(each.sources for each in operands if each.dims != 0 and each.tensor)
         )
-    if not frame.run.building and any(each is UNKNOWN for each in operands) and not result.sources:
+    if not frame.run.before_move and any(each is UNKNOWN for each in operands) and not result.sources:
         result.dims = None
     return result
 
 
 def _grad_from(operand: Data) -> Grad | None:
-    if operand.role is not Role.PARAMETER:
+    if operand.role is not MemberKind.PARAMETER:
         return operand.grad
     if operand.storage and operand.storage.role:
         return Grad.DERIVED if operand.grad else None

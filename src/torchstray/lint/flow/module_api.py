@@ -2,10 +2,10 @@
 
 from torchstray.lint.flow import calls, layers, slots
 from torchstray.lint.flow import torch_names as names
+from torchstray.lint.flow.contents import data_in, layers_in, register
 from torchstray.lint.flow.frame import Arguments, Frame
-from torchstray.lint.flow.holding import data_in, layers_in, register
 from torchstray.lint.flow.mixing import combine
-from torchstray.lint.flow.trace import Scope, Slot
+from torchstray.lint.flow.trace import Slot, SlotScope
 from torchstray.lint.flow.values import (
     NONE,
     UNKNOWN,
@@ -14,18 +14,18 @@ from torchstray.lint.flow.values import (
     Function,
     Instance,
     Layer,
-    Role,
+    MemberKind,
     Value,
     is_false,
     name_in,
 )
 
 _REGISTRARS = {
-    "register_buffer": Role.BUFFER,
-    "add_state": Role.BUFFER,  # torchmetrics moves its states in `_apply`.
-    "register_parameter": Role.PARAMETER,
-    "add_module": Role.CHILD,
-    "register_module": Role.CHILD,
+    "register_buffer": MemberKind.BUFFER,
+    "add_state": MemberKind.BUFFER,  # torchmetrics moves its states in `_apply`.
+    "register_parameter": MemberKind.PARAMETER,
+    "add_module": MemberKind.CHILD,
+    "register_module": MemberKind.CHILD,
 }
 
 
@@ -52,7 +52,7 @@ def call(instance: Instance, name: str, arguments: Arguments, frame: Frame) -> V
     return calls.call_unknown(arguments, frame)
 
 
-def _register(instance: Instance, role: Role, arguments: Arguments, frame: Frame) -> None:
+def _register(instance: Instance, role: MemberKind, arguments: Arguments, frame: Frame) -> None:
     given = [
         value for key, value in arguments.named.items() if key in ("tensor", "param", "module", "default")
     ]
@@ -67,7 +67,7 @@ def _register(instance: Instance, role: Role, arguments: Arguments, frame: Frame
 def keep_hook(arguments: Arguments, frame: Frame) -> None:
     """A hook is a closure that a module keeps, and calls with tensors on its device."""
     hook, trace = arguments.get(0, "hook"), frame.run.trace
-    if type(hook) is Function and hook.closure and frame.run.building and hook.node not in trace.statics:
+    if type(hook) is Function and hook.closure and frame.run.before_move and hook.node not in trace.statics:
         name = getattr(hook.node, "name", "<hook>")
-        hook.holder = trace.statics[hook.node] = Slot(name, Scope.HOOK, stores=[frame.store(hook)])
+        hook.holder = trace.statics[hook.node] = Slot(name, SlotScope.HOOK, stores=[frame.store(hook)])
         trace.hooks.append(hook)

@@ -6,7 +6,7 @@ from torchstray.lint.files.source import Positioned
 from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.mixing import combine
-from torchstray.lint.flow.trace import Origin, Pin, Slot, UseKind
+from torchstray.lint.flow.trace import Origin, RememberedDevice, Slot, UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -37,11 +37,11 @@ def _is_wide(dtype: Value | None, frame: Frame) -> bool:
     if type(dtype) is not Symbol:
         return False
     name = dtype.dotted.removeprefix("torch.")
-    return name in names.WIDE_DTYPES or (name in ("float", "float32") and not frame.run.building)
+    return name in names.WIDE_DTYPES or (name in ("float", "float32") and not frame.run.before_move)
 
 
 def cast(data: Data, name: str, frame: Frame, arguments: Arguments) -> Data:
-    if frame.run.building and name == "float":
+    if frame.run.before_move and name == "float":
         if not data.precise:
             return data
         return replace(combine([data], frame, None), precise=False)
@@ -58,10 +58,10 @@ def move(data: Data, name: str, arguments: Arguments, frame: Frame) -> Value:
     dtype = arguments.named.get("dtype") or arguments.get(0)
     if name == "type" and not arguments.values():
         return Device()  # The type's name says which device it is on.
-    if not (data.tensor or data.live or data.sources):
+    if not (data.tensor or data.on_model_device or data.sources):
         return UNKNOWN
     if type(dtype) is Symbol and dtype.dotted.endswith("Tensor"):
-        frame.record(UseKind.HOSTED, data, arguments.node)
+        frame.record(UseKind.NEEDS_CPU, data, arguments.node)
     if type(dtype) is Symbol and dtype.dotted in ("torch.float", "torch.float32", "torch.FloatTensor"):
         return cast(data, "float", frame, arguments)
     result = combine([data], frame, None)
@@ -83,26 +83,26 @@ def destination(name: str, arguments: Arguments) -> Value | None:
 
 def _sent(data: Data, target: Value, frame: Frame, node: Positioned | None) -> Data:
     name = target.name if type(target) is Device else target.value if type(target) is Const else None
-    if frame.run.building:
+    if frame.run.before_move:
         if not data.tensor:
-            return replace(data, pinned=True) if data.argument else UNKNOWN
+            return replace(data, explicit_device=True) if data.argument else UNKNOWN
         if name == "cpu":
             return data
         result = combine([data], frame, node)
-        result.pinned, result.argument, result.distribution = True, data.argument, data.distribution
+        result.explicit_device, result.argument, result.distribution = True, data.argument, data.distribution
         return result
     frame.record(UseKind.MOVED, data, node)
     beside = target.beside if type(target) is Device else sources_of_tensor(target)
     if beside:
         return Data(True, sources=beside, dims=data.dims, conditional=True, moved=data.sources - beside)
     result = Data(data.tensor, name != "cpu", dims=data.dims, moved=data.sources | data.moved)
-    result.hosted = name == "cpu"
-    if (type(target) is Device and target.unknown) or (type(target) is Data and not target.live):
-        result.live = data.live
+    result.explicit_cpu = name == "cpu"
+    if (type(target) is Device and target.unknown) or (type(target) is Data and not target.on_model_device):
+        result.on_model_device = data.on_model_device
     slot = _remembering(target)
     if slot is not None:
-        pin = frame.run.trace.pins.setdefault(slot, Pin(slot))
-        result.live, result.tensor, result.sources = False, True, frozenset({pin})
+        remembered = frame.run.trace.remembered_devices.setdefault(slot, RememberedDevice(slot))
+        result.on_model_device, result.tensor, result.sources = False, True, frozenset({remembered})
         result.dims = SOME_DIMS if data.dims is None else data.dims
     return result
 

@@ -5,10 +5,10 @@ import re
 
 from torchstray.lint.classes import Class, is_module_name, last_part, resolve_expression
 from torchstray.lint.flow import scopes
+from torchstray.lint.flow.contents import read_from
 from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
-from torchstray.lint.flow.holding import read_from
 from torchstray.lint.flow.joins import join_all
-from torchstray.lint.flow.trace import Scope
+from torchstray.lint.flow.trace import SlotScope
 from torchstray.lint.flow.values import (
     NONE,
     SOME_DIMS,
@@ -19,8 +19,8 @@ from torchstray.lint.flow.values import (
     Device,
     Function,
     Layer,
+    MemberKind,
     Plain,
-    Role,
     Storage,
     Value,
     is_none,
@@ -60,8 +60,13 @@ def bind(function: Function, arguments: Arguments, frame: Frame) -> None:
             value = _default(parameter.arg, default, frame)
         elif value is None:
             value = _guess(parameter, default, frame)
-            if type(value) is Data and value.live and index == 1 and frame.run.entry in FORWARD_PASSES:
-                value.leading = default is None
+            if (
+                type(value) is Data
+                and value.on_model_device
+                and index == 1
+                and frame.run.entry in FORWARD_PASSES
+            ):
+                value.first_input = default is None
         elif _is_vague(value) and (parameter.annotation or default):
             value = _refine(value, parameter, default, frame)
         frame.names[parameter.arg] = value
@@ -73,7 +78,11 @@ def bind(function: Function, arguments: Arguments, frame: Frame) -> None:
 
 
 def _is_vague(value: Value) -> bool:
-    return type(value) is Data and not value.sources and (not value.tensor or (value.mixed and value.live))
+    return (
+        type(value) is Data
+        and not value.sources
+        and (not value.tensor or (value.mixed and value.on_model_device))
+    )
 
 
 def _refine(value: Value, parameter: ast.arg, default: ast.expr | None, frame: Frame) -> Value:
@@ -81,20 +90,24 @@ def _refine(value: Value, parameter: ast.arg, default: ast.expr | None, frame: F
     guess = _guess(parameter, default, frame)
     if type(guess) is not Data:
         return guess if isinstance(guess, Plain | Device | Container | Layer) else value
-    if frame.run.building:
+    if frame.run.before_move:
         return guess if guess.tensor and getattr(frame.function, "name", "") == "__init__" else value
-    return guess if guess.tensor and getattr(value, "live", False) else value
+    return guess if guess.tensor and getattr(value, "on_model_device", False) else value
 
 
 def _default(name: str, node: ast.expr, frame: Frame) -> Value:
     if type(node) is ast.Constant:
         return Const(node.value)
-    slot = frame.run.trace.statics.get(node) or scopes.define_static(name, Scope.DEFAULT, node, frame, node)
+    slot = frame.run.trace.statics.get(node) or scopes.define_static(
+        name, SlotScope.DEFAULT, node, frame, node
+    )
     return scopes.read_slot(slot, frame)
 
 
 def _outsider(frame: Frame) -> Data:
-    return Data(argument=frame.run.entry == "__init__") if frame.run.building else Data(live=True)
+    return (
+        Data(argument=frame.run.entry == "__init__") if frame.run.before_move else Data(on_model_device=True)
+    )
 
 
 def _guess(parameter: ast.arg, default: ast.expr | None, frame: Frame) -> Value:
@@ -173,25 +186,25 @@ def _named_type(name: str, node: ast.expr, frame: Frame) -> Value:
         return Device()
     if name == "Size":
         return Container("tuple", [Plain.NUMBER])
-    building = frame.run.building
+    before_move = frame.run.before_move
     if name.endswith("Config"):
         return Plain.SETTINGS
     binding = frame.file.bindings.get(name)
-    if not building and isinstance(binding, Imported) and binding.level and not name.endswith("Tensor"):
+    if not before_move and isinstance(binding, Imported) and binding.level and not name.endswith("Tensor"):
         return UNKNOWN  # What an input's class is does not repay parsing its file.
     found = resolve_expression(frame.file, node)
     if isinstance(found, Definition) and isinstance(found.node, ast.ClassDef):
         cls = Class.of(found.file, found.node)
-        return Layer(name, cls=cls, registered=not building) if cls.is_module else UNKNOWN
+        return Layer(name, cls=cls, registered=not before_move) if cls.is_module else UNKNOWN
     if not isinstance(found, str) or not found.startswith("torch."):
         return Plain.SETTINGS if name in ("Path", "Axes", "Namespace") else UNKNOWN
     if is_module_name(found):
-        return Layer(name, registered=not building)
-    role = Role.PARAMETER if last_part(found) == "Parameter" else None
+        return Layer(name, registered=not before_move)
+    role = MemberKind.PARAMETER if last_part(found) == "Parameter" else None
     distribution = ".distributions." in found
     if not (role or distribution or found.endswith("Tensor")):
         return UNKNOWN
-    data = Data(True, not building, role=role, distribution=distribution, argument=building)
+    data = Data(True, not before_move, role=role, distribution=distribution, argument=before_move)
     data.storage = Storage(role)
     data.dims = SOME_DIMS if distribution else None
     return data

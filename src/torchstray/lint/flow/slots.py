@@ -7,10 +7,10 @@ from dataclasses import replace
 from torchstray.lint.classes import Member, decorators_of
 from torchstray.lint.flow import calls, factories, scopes
 from torchstray.lint.flow import torch_names as names
+from torchstray.lint.flow.contents import read_from, register, unset
 from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
-from torchstray.lint.flow.holding import read_from, register, unset
 from torchstray.lint.flow.joins import join_all
-from torchstray.lint.flow.trace import Scope, Slot, Store, Use, UseKind
+from torchstray.lint.flow.trace import Slot, SlotScope, SlotWrite, Use, UseKind
 from torchstray.lint.flow.values import (
     SOME_DIMS,
     UNKNOWN,
@@ -22,8 +22,8 @@ from torchstray.lint.flow.values import (
     Holder,
     Instance,
     Layer,
+    MemberKind,
     Plain,
-    Role,
     Storage,
     Value,
     is_none,
@@ -34,7 +34,7 @@ _PROPERTIES = frozenset({"property", "cached_property", "lazy_property"})
 
 def slot_of(instance: Instance, name: str) -> Slot:
     if name not in instance.slots:
-        instance.slots[name] = Slot(name, Scope.ATTRIBUTE, instance)
+        instance.slots[name] = Slot(name, SlotScope.ATTRIBUTE, instance)
     return instance.slots[name]
 
 
@@ -66,7 +66,7 @@ def read(instance: Instance, name: str, frame: Frame) -> Value:
             return inherited
         slot = next((each for each in _matching(instance, name) if each.name != "{}"), None)
         slot = slot or slot_of(instance, name)
-    if frame.run.building:
+    if frame.run.before_move:
         slot.early_readers.add(frame.function)
         return join_all(store.value for store in slot.lasting())
     slot.readers.add(frame.run.entry)
@@ -83,7 +83,7 @@ def _after_move(slot: Slot, frame: Frame) -> Value:
         value = join_all(store.value for store in stores if store.role)
         if type(value) is Layer or type(value) is Container:
             return value
-        role = Role.PARAMETER if any(store.role is Role.PARAMETER for store in stores) else None
+        role = MemberKind.PARAMETER if any(store.role is MemberKind.PARAMETER for store in stores) else None
         storage = value.storage if type(value) is Data else None
         grad = value.grad if type(value) is Data else None
         return Data(True, True, role=role, storage=storage, grad=grad, dims=getattr(value, "dims", None))
@@ -96,7 +96,7 @@ def _after_move(slot: Slot, frame: Frame) -> Value:
         return Device(slot)
     if "dtype" in slot.name.lower() and type(value) is Data and not value.tensor:
         return Plain.DTYPE
-    if type(value) is Data and value.live and not value.tensor:
+    if type(value) is Data and value.on_model_device and not value.tensor:
         return unset(slot)
     return read_from(slot, value, frame)
 
@@ -110,22 +110,22 @@ def _foreign_attribute(instance: Instance, name: str, frame: Frame) -> Value | N
     role = _foreign_role(instance, name)
     if role is None:
         return None
-    grad = Grad.ASKED if role is Role.PARAMETER else None
-    return Data(True, not frame.run.building, dims=SOME_DIMS, role=role, grad=grad, storage=Storage(role))
+    grad = Grad.ASKED if role is MemberKind.PARAMETER else None
+    return Data(True, not frame.run.before_move, dims=SOME_DIMS, role=role, grad=grad, storage=Storage(role))
 
 
-def _foreign_role(instance: Instance, name: str) -> Role | None:
+def _foreign_role(instance: Instance, name: str) -> MemberKind | None:
     if not instance.cls.has_unknown_base:
         return None
     if name in names.LAYER_PARAMETERS:
-        return Role.PARAMETER
-    return Role.BUFFER if name in names.LAYER_BUFFERS else None
+        return MemberKind.PARAMETER
+    return MemberKind.BUFFER if name in names.LAYER_BUFFERS else None
 
 
 def read_member(member: Member, receiver: Value | None, frame: Frame) -> Value:
     node = member.node
     if isinstance(node, ast.Assign | ast.AnnAssign):
-        return scopes.read_static(member.owner.file, node, Scope.CLASS, frame, member.owner)
+        return scopes.read_static(member.owner.file, node, SlotScope.CLASS, frame, member.owner)
     function = Function(member.owner.file, node, member.owner, receiver)
     if node.decorator_list:
         decorators = decorators_of(node)
@@ -138,10 +138,12 @@ def read_member(member: Member, receiver: Value | None, frame: Frame) -> Value:
     return function
 
 
-def write(instance: Instance, name: str, value: Value, frame: Frame, role: Role | None = None) -> Store:
+def write(
+    instance: Instance, name: str, value: Value, frame: Frame, role: MemberKind | None = None
+) -> SlotWrite:
     """`instance.name = value`, or a registration if `role` is given."""
     slot, store = slot_of(instance, name), frame.store(value)
-    if instance.examined and store.building:
+    if instance.examined and store.before_move:
         store.entry = ""
     member = instance.cls.members.get(name)
     if member and isinstance(member.node, ast.FunctionDef) and "property" in decorators_of(member.node):
@@ -154,38 +156,38 @@ def write(instance: Instance, name: str, value: Value, frame: Frame, role: Role 
     elif isinstance(value, Holder):
         value.holder = value.holder or slot
     slot.stores.append(store)
-    if not frame.run.building:
+    if not frame.run.before_move:
         frame.run.fresh[slot] = replace(value, holder=None) if type(value) is Container else value
     return store
 
 
-def _role_of(value: Value) -> Role | None:
+def _role_of(value: Value) -> MemberKind | None:
     if type(value) is Layer or (type(value) is Instance and value.cls.is_module):
-        return Role.CHILD
+        return MemberKind.CHILD
     if type(value) is not Data or value.distribution:
         return None
     # A buffer that is assigned to a second name is not registered again, unless it is an `nn.Buffer`.
-    return None if value.role is Role.BUFFER and value.storage and value.storage.layer else value.role
+    return None if value.role is MemberKind.BUFFER and value.storage and value.storage.layer else value.role
 
 
-def _role_of_name(slot: Slot, instance: Instance, store: Store) -> Role | None:
+def _role_of_name(slot: Slot, instance: Instance, store: SlotWrite) -> MemberKind | None:
     """A name that is registered stays so, whatever is assigned to it."""
     computed = _matching(instance, slot.name) if type(store.value) is Data else []
     for known in (slot, *computed):
         for earlier in known.stores:
             if earlier.role and not earlier.excludes(store):
                 return earlier.role
-    return Role.BUFFER if _foreign_role(instance, slot.name) is Role.BUFFER else None
+    return MemberKind.BUFFER if _foreign_role(instance, slot.name) is MemberKind.BUFFER else None
 
 
-def _register(slot: Slot, store: Store, frame: Frame) -> None:
+def _register(slot: Slot, store: SlotWrite, frame: Frame) -> None:
     value = store.value
     if type(value) is Layer:
         register(value)
     elif type(value) is Data and value.storage:
         if value.storage.role is None:
             value.storage.role, value.storage.store = store.role, store
-        elif store.role is Role.BUFFER and not any(each.value is value for each in slot.stores):
+        elif store.role is MemberKind.BUFFER and not any(each.value is value for each in slot.stores):
             factories.note_tie(value, slot, frame)
         if frame.run.entry in FORWARD_PASSES and value.dims:
             frame.record(UseKind.STORED, value, None)

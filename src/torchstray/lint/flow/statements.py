@@ -16,8 +16,8 @@ from torchstray.lint.flow import (
     scopes,
     slots,
 )
+from torchstray.lint.flow.contents import data_in, element_of
 from torchstray.lint.flow.frame import Arguments, Frame
-from torchstray.lint.flow.holding import data_in, element_of
 from torchstray.lint.flow.joins import join
 from torchstray.lint.flow.trace import DroppedMove, UseKind
 from torchstray.lint.flow.values import (
@@ -162,10 +162,10 @@ def _augmented_assign(node: ast.AugAssign, frame: Frame) -> None:
     elif type(target) is Data and target.tensor:
         if target.dims == 0 and type(value) is Data and value.tensor:
             # A 0-dim CPU tensor may be read by an operation on the device, but not written.
-            target = replace(target, dims=SOME_DIMS) if value.live else target
+            target = replace(target, dims=SOME_DIMS) if value.on_model_device else target
         frame.record(UseKind.WRITTEN, target, node)
         result = expressions.operate(target, node.op, value, node, frame)
-        if type(node.target) is ast.Name and not frame.run.building:
+        if type(node.target) is ast.Name and not frame.run.before_move:
             assignments.assign(node.target, result, frame)
     elif type(node.target) is not ast.Subscript:
         assignments.assign(node.target, expressions.operate(target, node.op, value, node, frame), frame)
@@ -199,7 +199,7 @@ def _drop_move(call: ast.Call, node: ast.expr, receiver: Data, arguments: Argume
 
 def _return(node: ast.Return, frame: Frame) -> None:
     frame.results.append(expressions.evaluate(node.value, frame) if node.value else NONE)
-    if len(frame.run.stack) == 1 and not frame.run.building:
+    if len(frame.run.stack) == 1 and not frame.run.before_move:
         for data in data_in(frame.results[-1:], frame):
             frame.record(UseKind.RETURNED, data, node)
 

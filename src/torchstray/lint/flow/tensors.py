@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torchstray.lint.flow import factories
 from torchstray.lint.flow import torch_names as names
+from torchstray.lint.flow.contents import data_in, fewer_dims
 from torchstray.lint.flow.frame import Arguments, Frame
-from torchstray.lint.flow.holding import data_in, fewer_dims
 from torchstray.lint.flow.mixing import combine
 from torchstray.lint.flow.moves import cast, move, sources_of_tensor, with_options
 from torchstray.lint.flow.trace import UseKind
@@ -32,13 +32,13 @@ from torchstray.lint.flow.values import (
 def call_function(name: str, arguments: Arguments, frame: Frame) -> Value:
     """`torch.name(...)` or `F.name(...)`, for anything but a factory."""
     first = arguments.get(0, "input")
-    if type(first) is Data and first is not UNKNOWN and (first.live or not first.sources):
+    if type(first) is Data and first is not UNKNOWN and (first.on_model_device or not first.sources):
         prove_tensor(first)
     if name.endswith(("_loss", "_entropy", "_with_logits")):
         prove_tensor(arguments.get(1, "target"))
     if name.endswith("_like") and type(first) is Data:
         return _like(first, arguments, frame)
-    if name.endswith("_") and type(first) is Data and frame.run.building:
+    if name.endswith("_") and type(first) is Data and frame.run.before_move:
         return first
     result = _operate(name, arguments.positional, arguments, frame)
     result = Data(True) if result is UNKNOWN else result
@@ -47,7 +47,14 @@ def call_function(name: str, arguments: Arguments, frame: Frame) -> Value:
 
 
 def _like(model: Data, arguments: Arguments, frame: Frame) -> Data:
-    result = Data(True, model.live, model.sources, model.dims, storage=Storage(), pinned=model.pinned)
+    result = Data(
+        True,
+        model.on_model_device,
+        model.sources,
+        model.dims,
+        storage=Storage(),
+        explicit_device=model.explicit_device,
+    )
     result.conditional = model.conditional
     return with_options(result, arguments, frame)
 
@@ -56,22 +63,22 @@ def _operate(name: str, positional: list[Value], arguments: Arguments, frame: Fr
     strict = name in names.NEED_TENSORS
     if name in ("pack_padded_sequence", "tensor_split"):
         for indices in data_in(positional[1:2], frame):
-            frame.record(UseKind.HOSTED, indices, arguments.node)
+            frame.record(UseKind.NEEDS_CPU, indices, arguments.node)
     if name in names.HOST_ARGUMENTS:
         operands = data_in(positional[:1], frame)
     elif strict:
         # What follows the operands is a dimension, a stride or a padding.
         count = {"einsum": len(positional), "gather": 3, "index_select": 3, "cat": 1, "stack": 1}.get(name, 2)
         tensors = [each for each in data_in(arguments.values(), frame) if each.tensor]
-        leading = [each for i, each in enumerate(positional[:count]) if i != 1 or count != 3]
-        operands = list(dict.fromkeys(data_in(leading, frame) + tensors))
+        by_position = [each for i, each in enumerate(positional[:count]) if i != 1 or count != 3]
+        operands = list(dict.fromkeys(data_in(by_position, frame) + tensors))
     else:
         operands = data_in([*positional, *arguments.named.values()], frame)
         weight = arguments.named.get("weight") or arguments.named.get("pos_weight")
         if type(weight) is Data and weight.argument:
             operands.append(replace(weight, tensor=True))
     result = combine(operands, frame, arguments.node, strict)
-    if result is not UNKNOWN and not result.live:
+    if result is not UNKNOWN and not result.on_model_device:
         _shape(result, name, positional, arguments)
     return Container("tuple", [result]) if name in names.SPLITS and result.tensor else result
 
@@ -99,7 +106,9 @@ def _shape(result: Data, name: str, positional: list[Value], arguments: Argument
 def call_method(data: Data, name: str, arguments: Arguments, frame: Frame) -> Value:
     if name in names.MOVES:
         result = move(data, name, arguments, frame)
-        if not (frame.run.building or data.sources or data.hosted) and _goes_to_host_type(name, arguments):
+        if not (frame.run.before_move or data.sources or data.explicit_cpu) and _goes_to_host_type(
+            name, arguments
+        ):
             result = Data(True, dims=SOME_DIMS if data.dims is None else data.dims, storage=Storage())
             factories.on_default_device(result, name, arguments, frame)
         return result
@@ -108,17 +117,17 @@ def call_method(data: Data, name: str, arguments: Arguments, frame: Frame) -> Va
             data = replace(data, tensor=True, argument=False)
         prove_tensor(data)
     if name == "numpy":
-        frame.record(UseKind.HOSTED, data, arguments.node)
+        frame.record(UseKind.NEEDS_CPU, data, arguments.node)
     plain = _python_result(name, arguments)
     if plain is not None:
         return plain
-    if not data.tensor and not (data.live and name in names.SHARED_METHODS):
+    if not data.tensor and not (data.on_model_device and name in names.SHARED_METHODS):
         return _unknown_method(data, name, arguments, frame)
     if name.startswith("new"):
         return _like(replace(data, dims=SOME_DIMS) if data.sources else data, arguments, frame)
     if name in ("float", "double"):
         return cast(data, name, frame, arguments)
-    if name.endswith("_") or (name in names.SAME_OBJECT and frame.run.building):
+    if name.endswith("_") or (name in names.SAME_OBJECT and frame.run.before_move):
         return _in_place(data, name, arguments, frame)
     return _operate(name, [data, *arguments.positional], arguments, frame)
 
@@ -148,21 +157,21 @@ def _unknown_method(data: Data, name: str, arguments: Arguments, frame: Frame) -
     if data.sources and name in (*names.SHARED_METHODS, "get", "log_prob"):
         return combine([data, *data_in(arguments.positional[name == "get" :], frame)], frame, arguments.node)
     result = escape(arguments, frame)
-    return Data(live=True) if data.live else result
+    return Data(on_model_device=True) if data.on_model_device else result
 
 
 def escape(arguments: Arguments, frame: Frame) -> Data:
     """The result of a call to code that cannot be seen."""
-    if frame.run.building:
+    if frame.run.before_move:
         return UNKNOWN
     operands = data_in(arguments.values(), frame)
-    partner = next((each for each in operands if each.live), None)
+    partner = next((each for each in operands if each.on_model_device), None)
     if partner is None:
         return UNKNOWN
     for operand in operands:
         if operand.tensor and operand.dims != 0:
             frame.record(UseKind.PASSED, operand, arguments.node, partner)
-    return Data(live=True)
+    return Data(on_model_device=True)
 
 
 def _in_place(data: Data, name: str, arguments: Arguments, frame: Frame) -> Data:
@@ -178,35 +187,37 @@ def _in_place(data: Data, name: str, arguments: Arguments, frame: Frame) -> Data
 def attribute(data: Data, name: str, frame: Frame) -> Value:
     if name in ("device", "is_cuda"):
         frame.run.compared_devices |= name == "is_cuda"
-        if data.live and not data.optional:
+        if data.on_model_device and not data.optional:
             prove_tensor(data)
-        unknown = data.tensor and not (data.live or data.sources or data.role)
-        return Device(name="cpu" if data.hosted else None, beside=sources_of_tensor(data), unknown=unknown)
+        unknown = data.tensor and not (data.on_model_device or data.sources or data.role)
+        return Device(
+            name="cpu" if data.explicit_cpu else None, beside=sources_of_tensor(data), unknown=unknown
+        )
     if name == "shape":
-        if data.live:
+        if data.on_model_device:
             prove_tensor(data)
         return Container("tuple", [Plain.NUMBER])
     if name in ("dtype", "ndim"):
         return Plain.DTYPE if name == "dtype" else Plain.NUMBER
     if data.distribution and name in names.DISTRIBUTION_TENSORS:
         return replace(data, distribution=name == "base_dist")
-    if name in names.TENSOR_ATTRIBUTES and (data.tensor or data.live or data.sources):
+    if name in names.TENSOR_ATTRIBUTES and (data.tensor or data.on_model_device or data.sources):
         result = combine([data], frame, None)
         result.storage, result.view = data.storage, True
         result.grad = None if name == "data" else result.grad
         return result
-    return Data(live=True) if data.live and not data.tensor else UNKNOWN
+    return Data(on_model_device=True) if data.on_model_device and not data.tensor else UNKNOWN
 
 
 def index(data: Data, key: Value, frame: Frame, node: ast.expr) -> Data:
     """`data[key]`. An index may be on the CPU whatever it indexes, but not the other way round."""
-    if data.live and not frame.run.building:
+    if data.on_model_device and not frame.run.before_move:
         return Data(data.tensor, True, storage=data.storage, view=True)
     if not (data.tensor or data.sources):
         return UNKNOWN
     keys = key.items if type(key) is Container and key.kind == "tuple" and key.exact else [key]
     tensors = [each for each in keys if type(each) is Data and each.tensor]
-    partner = next((each for each in tensors if each.live), None)
+    partner = next((each for each in tensors if each.on_model_device), None)
     if partner and data.tensor:
         return combine([replace(data, dims=SOME_DIMS), partner], frame, node)
     result = combine([data], frame, node)

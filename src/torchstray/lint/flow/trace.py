@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from torchstray.lint.classes import Class
 from torchstray.lint.files.source import Positioned
-from torchstray.lint.flow.values import Data, Function, Instance, Layer, Optimizer, Role, Value
+from torchstray.lint.flow.values import Data, Function, Instance, Layer, MemberKind, Optimizer, Value
 from torchstray.lint.project import File, FunctionNode
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class UseKind(Enum):
     """Moved, with the result thrown away."""
     WRITTEN = auto()
     """Changed in place."""
-    HOSTED = auto()
+    NEEDS_CPU = auto()
     """Used in a way that needs it on the CPU, or that brings it back there."""
     UPCAST = auto()
     PROBED = auto()
@@ -52,7 +52,7 @@ class UseKind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    act: UseKind
+    kind: UseKind
     site: Site
     entry: str
     """The method that was called from outside."""
@@ -63,9 +63,9 @@ class Use:
     @property
     def certain(self) -> bool:
         """Whether the real device is sure to refuse it."""
-        if self.act is not UseKind.MIXED or not self.value or not self.partner:
+        if self.kind is not UseKind.MIXED or not self.value or not self.partner:
             return False
-        is_tensor = self.partner.tensor or self.partner.leading
+        is_tensor = self.partner.tensor or self.partner.first_input
         return is_tensor and self.value.dims is not None and not self.value.conditional
 
     @property
@@ -78,19 +78,19 @@ class Use:
 
 
 @dataclass(slots=True, eq=False)
-class Store:
+class SlotWrite:
     """One assignment or registration, or one insertion into a container."""
 
     file: File
     statement: ast.stmt
     value: Value
-    building: bool
+    before_move: bool
     entry: str = ""
     branch: Branch = ()
     function: FunctionNode | ast.Lambda | None = None
     owner: Class | None = None
     """The class in whose body the statement is."""
-    role: Role | None = None
+    role: MemberKind | None = None
     name_node: ast.expr | None = None
     """The name given to `register_buffer` or `setattr`."""
     persistent: bool = True
@@ -103,7 +103,7 @@ class Store:
     def site(self) -> Site:
         return Site(self.file, self.statement)
 
-    def excludes(self, other: Store) -> bool:
+    def excludes(self, other: SlotWrite) -> bool:
         """Whether the two are in different arms of one condition."""
         return any(a[0] is b[0] and a[1] != b[1] for a, b in zip(self.branch, other.branch, strict=False))
 
@@ -112,7 +112,7 @@ class Store:
         chosen = dict(_options(self.branch))
         return any(chosen.get(name, arm) != arm for name, arm in _options(use.branch)) if chosen else False
 
-    def encloses(self, other: Store) -> bool:
+    def encloses(self, other: SlotWrite) -> bool:
         """Whether this one runs whenever the other does."""
         return other.branch[: len(self.branch)] == self.branch
 
@@ -124,7 +124,7 @@ def _options(branch: Branch) -> Iterator[tuple[str, int]]:
                 yield name, arm
 
 
-class Scope(Enum):
+class SlotScope(Enum):
     """Where a slot is, in the words of a message."""
 
     ATTRIBUTE = "an attribute"
@@ -141,9 +141,9 @@ class Slot:
     """A place that keeps a value from one call to the next."""
 
     name: str
-    scope: Scope
+    scope: SlotScope
     instance: Instance | None = None
-    stores: list[Store] = field(default_factory=list)
+    stores: list[SlotWrite] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     readers: set[str] = field(default_factory=set)
     """The entries that read it after it was built."""
@@ -154,9 +154,9 @@ class Slot:
     called_at: Site | None = None
     """Where a layer that it holds was first called."""
 
-    def lasting(self) -> list[Store]:
+    def lasting(self) -> list[SlotWrite]:
         """The stores of construction that no later one is sure to replace."""
-        built = [store for store in self.stores if store.building]
+        built = [store for store in self.stores if store.before_move]
         if len(built) < 2:
             return built
         return [
@@ -165,8 +165,8 @@ class Slot:
             if not any(later.encloses(store) and later.entry == store.entry for later in built[index + 1 :])
         ]
 
-    def did(self, *acts: UseKind) -> list[Use]:
-        return [use for use in self.uses if use.act in acts]
+    def did(self, *kinds: UseKind) -> list[Use]:
+        return [use for use in self.uses if use.kind in kinds]
 
 
 @dataclass(slots=True, eq=False)
@@ -185,14 +185,14 @@ class Factory:
 
 
 @dataclass(slots=True, eq=False)
-class Pin:
+class RememberedDevice:
     """The tensors that were sent to the device that one attribute remembers."""
 
     slot: Slot
     uses: list[Use] = field(default_factory=list)
 
 
-Origin = Slot | Factory | Pin
+Origin = Slot | Factory | RememberedDevice
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,7 +236,7 @@ class Trace:
     statics: dict[ast.AST, Slot] = field(default_factory=dict)
     """Globals, class attributes, defaults and memoised results, by the node that defines them."""
     factories: dict[ast.Call, Factory] = field(default_factory=dict)
-    pins: dict[Slot, Pin] = field(default_factory=dict)
+    remembered_devices: dict[Slot, RememberedDevice] = field(default_factory=dict)
     constructions: defaultdict[Class, list[tuple[Layer, Arguments]]] = field(
         default_factory=lambda: defaultdict(list)
     )

@@ -12,13 +12,13 @@ from torchstray.lint.project import File, FunctionNode
 
 if TYPE_CHECKING:
     from torchstray.lint.flow.frame import Frame
-    from torchstray.lint.flow.trace import Origin, Site, Slot, Store
+    from torchstray.lint.flow.trace import Origin, Site, Slot, SlotWrite
 
 SOME_DIMS = 99
 """The rank of a tensor that is known only not to be 0-dim."""
 
 
-class Role(Enum):
+class MemberKind(Enum):
     """How a module registers a value."""
 
     PARAMETER = auto()
@@ -60,9 +60,9 @@ class Const:
 class Storage:
     """Memory that a tensor shares with its views."""
 
-    role: Role | None = None
+    role: MemberKind | None = None
     """How it is registered, if it is."""
-    store: Store | None = None
+    store: SlotWrite | None = None
     """The statement that registered it, unless torch's own code did."""
     layer: Layer | None = None
     """The layer whose weight or statistic it is."""
@@ -78,17 +78,17 @@ class Data:
 
     tensor: bool = False
     """It certainly is one. A later use may prove that of an argument."""
-    live: bool = False
+    on_model_device: bool = False
     """It is on the device of the model and its inputs."""
     sources: frozenset[Origin] = frozenset()
     """What it was computed from that a move leaves behind."""
     dims: int | None = None
-    role: Role | None = None
+    role: MemberKind | None = None
     grad: Grad | None = None
     storage: Storage | None = None
     view: bool = False
     """It shares `storage` with a different tensor object."""
-    pinned: bool = False
+    explicit_device: bool = False
     """It was put on a device that was named when it was built."""
     precise: bool = False
     """The code chose a precision for it that `half()` must not lower."""
@@ -101,11 +101,11 @@ class Data:
     """It may be a number, or registered, on another path."""
     conditional: bool = False
     """It has its `sources` on some paths only, which may never be taken."""
-    hosted: bool = False
+    explicit_cpu: bool = False
     """The code asked for it on the CPU."""
     empty: bool = False
     """It was made with no elements, or computed from a tensor that was."""
-    leading: bool = False
+    first_input: bool = False
     """It is the first input of a forward pass, which is a tensor if it is computed with like one."""
     moved: frozenset[Origin] = frozenset()
     """The sources that a move has cleared."""
@@ -141,8 +141,8 @@ class Container:
     nodes: list[ast.expr] = field(default_factory=list)
     """The expressions that gave the items, where they are known."""
     holder: Slot | None = None
-    changes: list[Store] = field(default_factory=list)
-    lent: bool = False
+    changes: list[SlotWrite] = field(default_factory=list)
+    escaped: bool = False
     """It was handed to code that may register its layers."""
 
 
@@ -163,7 +163,7 @@ class Layer:
     """It is a descendant of the module that is being examined."""
     adopted: bool = False
     """It is a child of some other layer."""
-    lent: bool = False
+    escaped: bool = False
     """It was handed to code that may register it."""
     frozen: bool = False
     moved: bool = False

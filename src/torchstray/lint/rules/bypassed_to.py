@@ -8,8 +8,8 @@ from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.frame import MOVERS
 from torchstray.lint.flow.trace import Site, Trace
 from torchstray.lint.flow.values import Instance
-from torchstray.lint.holdings import Harm, StrayKind, later_stores
-from torchstray.lint.rules.survey import RuleContext, blame
+from torchstray.lint.rules.context import RuleContext, blame
+from torchstray.lint.strays import Harm, StrayKind, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -19,9 +19,9 @@ _MOVES_EVERYTHING = re.compile(
 )
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    yield from _never_called(survey)
-    for instance in survey.trace.instances.values():
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    yield from _never_called(context)
+    for instance in context.trace.instances.values():
         yield from _skips_super(instance)
 
 
@@ -31,24 +31,24 @@ def is_only_a_root(cls: Class, trace: Trace) -> bool:
     return bool(built) and not any(layer.registered or layer.adopted for layer in built)
 
 
-def _never_called(survey: RuleContext) -> Iterator[Diagnostic]:
-    for holding in survey.of(StrayKind.CONSTANT, StrayKind.DISTRIBUTION, StrayKind.ALIAS):
-        mover, harm = holding.mover, holding.harm()
-        if mover is None or holding.instance is None or harm.severity is Severity.NOTE:
+def _never_called(context: RuleContext) -> Iterator[Diagnostic]:
+    for stray in context.of(StrayKind.CONSTANT, StrayKind.DISTRIBUTION, StrayKind.ALIAS):
+        mover, harm = stray.mover, stray.harm()
+        if mover is None or stray.instance is None or harm.severity is Severity.NOTE:
             continue
-        cls = holding.instance.cls
-        movers = {store.entry for store in later_stores(holding.slot)}
-        if "to" in movers and is_only_a_root(cls, survey.trace):
+        cls = stray.instance.cls
+        movers = {store.entry for store in later_stores(stray.slot)}
+        if "to" in movers and is_only_a_root(cls, context.trace):
             harm = Harm(Severity.NOTE, harm.site)
-        elif cls not in survey.trace.constructions or is_only_a_root(cls, survey.trace):
+        elif cls not in context.trace.constructions or is_only_a_root(cls, context.trace):
             harm = Harm(Severity.WARNING, harm.site)
         yield blame(
             Rule.BYPASSED_TO,
-            holding,
+            stray,
             harm,
-            f"only {holding.owner}.{mover.entry}() moves `{holding.name}`, and a parent never calls it",
+            f"only {stray.owner}.{mover.entry}() moves `{stray.name}`, and a parent never calls it",
             detail="A parent moves its children through `_apply`, and `to` never calls `cuda`.",
-            help=f'self.register_buffer("{holding.slot.name}", ..., persistent=False)',
+            help=f'self.register_buffer("{stray.slot.name}", ..., persistent=False)',
         )
 
 

@@ -6,30 +6,30 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose, quoted
 from torchstray.lint.fixes.rewrite import Rewrite, require
+from torchstray.lint.flow.contents import leaves
 from torchstray.lint.flow.frame import FORWARD_PASSES
-from torchstray.lint.flow.holding import leaves
 from torchstray.lint.flow.torch_names import CONVERTERS
-from torchstray.lint.flow.trace import Factory, Scope, Site, Trace, Use, UseKind
+from torchstray.lint.flow.trace import Factory, Site, SlotScope, Trace, Use, UseKind
 from torchstray.lint.flow.values import Data
-from torchstray.lint.holdings import StrayKind, harm_of, later_stores
-from torchstray.lint.rules.survey import RuleContext, attempt
+from torchstray.lint.rules.context import RuleContext, attempt
+from torchstray.lint.strays import StrayKind, harm_of, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 _INDICES = frozenset({"arange", "randperm"})
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    kept = _uses_through_attributes(survey)
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    kept = _uses_through_attributes(context)
     returns: set[Site] = set()
-    for factory in survey.trace.factories.values():
-        uses = [use for use in factory.uses if _counts(use, factory, survey.trace)]
+    for factory in context.trace.factories.values():
+        uses = [use for use in factory.uses if _counts(use, factory, context.trace)]
         uses += [] if factory.empty else kept.get(factory, [])
-        if any(use.act is UseKind.MOVED for use in factory.uses):
+        if any(use.kind is UseKind.MOVED for use in factory.uses):
             uses = [use for use in uses if use.certain]
         reference = next((text for text, data in factory.neighbours if _is_reliable(data)), None)
         harm = harm_of(uses)
-        if harm.severity is Severity.NOTE or any(use.act is UseKind.DROPPED for use in factory.uses):
+        if harm.severity is Severity.NOTE or any(use.kind is UseKind.DROPPED for use in factory.uses):
             continue
         if harm.site and isinstance(harm.site.node, ast.Return):
             if harm.site in returns:
@@ -50,7 +50,7 @@ def check(survey: RuleContext) -> Iterator[Diagnostic]:
 def _counts(use: Use, factory: Factory, trace: Trace) -> bool:
     if not (use.value and use.value.dims) or (factory.empty and use.needs_elements):
         return False
-    if use.act is UseKind.RETURNED:
+    if use.kind is UseKind.RETURNED:
         if _has_consumer(use.site, trace):
             return False
         # Indices and arrays that are converted on their way out are meant for the CPU.
@@ -59,10 +59,10 @@ def _counts(use: Use, factory: Factory, trace: Trace) -> bool:
         return False  # Whether it is given a device depends on the same conditions.
     if factory.dims == 0:
         return use.certain and use.site.file is factory.file
-    if use.act is not UseKind.PASSED:
+    if use.kind is not UseKind.PASSED:
         return True
     # Unknown code may well use an index as it is, and move a table that one child makes for the others.
-    relayed = any(each.act is UseKind.RETURNED and _has_consumer(each.site, trace) for each in factory.uses)
+    relayed = any(each.kind is UseKind.RETURNED and _has_consumer(each.site, trace) for each in factory.uses)
     return use.entry in FORWARD_PASSES and factory.name not in _INDICES and not relayed
 
 
@@ -74,15 +74,15 @@ def _has_consumer(site: Site, trace: Trace) -> bool:
     )
 
 
-def _uses_through_attributes(survey: RuleContext) -> dict[object, list[Use]]:
+def _uses_through_attributes(context: RuleContext) -> dict[object, list[Use]]:
     """A new tensor that is kept in an attribute does its harm when the attribute is read."""
     found: dict[object, list[Use]] = {}
-    for holding in survey.of(StrayKind.CACHE, StrayKind.CONSTANT):
-        if holding.slot.scope is Scope.MEMO:
+    for stray in context.of(StrayKind.CACHE, StrayKind.CONSTANT):
+        if stray.slot.scope is SlotScope.MEMO:
             continue  # Its memoiser is reported.
-        if not holding.is_carried or any(store.guarded for store in later_stores(holding.slot)):
-            mixes = [use for use in holding.slot.did(UseKind.MIXED) if use.value and use.value.dims != 0]
-            for store in later_stores(holding.slot):
+        if not stray.is_carried or any(store.guarded for store in later_stores(stray.slot)):
+            mixes = [use for use in stray.slot.did(UseKind.MIXED) if use.value and use.value.dims != 0]
+            for store in later_stores(stray.slot):
                 for leaf in leaves(store.value):
                     for origin in getattr(leaf, "sources", ()) if getattr(leaf, "dims", None) else ():
                         found.setdefault(origin, []).extend(mixes)
@@ -107,7 +107,7 @@ def _fix(factory: Factory, reference: str | None) -> Fix:
     # A generator on the CPU cannot draw on another device, so that tensor is moved instead.
     keywords = {keyword.arg for keyword in factory.node.keywords}
     require(reference and not keywords & {"device", "out", "pin_memory"})
-    require(not any(use.act is UseKind.HOSTED for use in factory.uses))
+    require(not any(use.kind is UseKind.NEEDS_CPU for use in factory.uses))
     rewrite = Rewrite(factory.file)
     if factory.takes_device and "generator" not in keywords:
         rewrite.add_argument(factory.node, f"device={reference}.device")

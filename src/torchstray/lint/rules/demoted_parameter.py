@@ -8,8 +8,7 @@ from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.files.source import Edit, edited
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.flow.values import Container
-from torchstray.lint.holdings import Harm, StaticStray, StrayKind
-from torchstray.lint.rules.survey import RuleContext, attempt, blame
+from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.rules.unregistered_parameter import (
     STARTS_TO_TRAIN,
     as_parameter_container,
@@ -17,31 +16,32 @@ from torchstray.lint.rules.unregistered_parameter import (
     harm_of_untrained,
     remedy,
 )
+from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 _ATOMS = (ast.Call, ast.Name, ast.Attribute, ast.Subscript)
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for holding in survey.of(StrayKind.DEMOTED):
-        harm = harm_of_untrained(holding)
-        fix = attempt(_turn_inside_out if holding.is_direct else as_parameter_container, holding)
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for stray in context.of(StrayKind.DEMOTED):
+        harm = harm_of_untrained(stray)
+        fix = attempt(_turn_inside_out if stray.is_direct else as_parameter_container, stray)
         yield blame(
             Rule.DEMOTED_PARAMETER,
-            holding,
+            stray,
             Harm(Severity.WARNING) if harm.severity is Severity.NOTE else harm,
-            f"`{holding.name}` is computed from a new Parameter, so it is not one itself",
+            f"`{stray.name}` is computed from a new Parameter, so it is not one itself",
             detail="A move, a cast or arithmetic returns an ordinary tensor whenever it changes anything. "
             "That tensor is not in `parameters()`, so it is not moved, trained or saved with the model.",
-            help=_fixed_statement(holding, fix) or remedy(holding, "..."),
+            help=_fixed_statement(stray, fix) or remedy(stray, "..."),
             fix=fix,
         )
 
 
-def _fixed_statement(holding: StaticStray, fix: Fix | None) -> str | None:
-    source, statement = holding.store.file.source, holding.store.statement
-    if fix is None or type(holding.store.value) is Container:
+def _fixed_statement(stray: StaticStray, fix: Fix | None) -> str | None:
+    source, statement = stray.store.file.source, stray.store.statement
+    if fix is None or type(stray.store.value) is Container:
         return None
     start, end = source.start(statement), source.end(statement)
     inside = [Edit(e.start - start, e.end - start, e.text) for e in fix.edits if start <= e.start <= end]
@@ -50,14 +50,14 @@ def _fixed_statement(holding: StaticStray, fix: Fix | None) -> str | None:
     )
 
 
-def _turn_inside_out(holding: StaticStray) -> Fix:
-    rewrite = Rewrite(holding.store.file)
+def _turn_inside_out(stray: StaticStray) -> Fix:
+    rewrite = Rewrite(stray.store.file)
     source = rewrite.source
-    for value in assigned_values(holding):
+    for value in assigned_values(stray):
         calls = [node for node in ast.walk(value) if _is_parameter_call(node)]
         require(len(calls) <= 1)
         if not calls or not isinstance(call := calls[0], ast.Call):
-            require("requires_grad=False" not in source.lines_of(holding.class_node))
+            require("requires_grad=False" not in source.lines_of(stray.class_node))
             rewrite.wrap(value, f"{rewrite.spell('torch.nn.Parameter')}(", ")")
             continue
         given = [*call.args, *(keyword.value for keyword in call.keywords)]

@@ -6,33 +6,34 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose, quoted
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.flow.trace import DroppedMove
-from torchstray.lint.flow.values import Role
-from torchstray.lint.rules.survey import RuleContext, attempt
+from torchstray.lint.flow.values import MemberKind
+from torchstray.lint.rules.context import RuleContext, attempt
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for move in survey.trace.dropped_moves:
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for move in context.trace.dropped_moves:
         receiver = getattr(move.call.func, "value", None)
         if not move.receiver.tensor or not isinstance(receiver, ast.Name | ast.Attribute | ast.Subscript):
             continue
         name = quoted(receiver)
         registered = move.receiver.storage is not None and move.receiver.storage.role is not None
+        target = f"{name}.data" if move.receiver.role is MemberKind.PARAMETER else name
         yield diagnose(
             Rule.DISCARDED_MOVE,
-            Severity.WARNING if registered or move.receiver.live or move.casts else Severity.ERROR,
+            Severity.WARNING if registered or move.receiver.on_model_device or move.casts else Severity.ERROR,
             move.site,
             f"the result of moving `{name}` is thrown away",
             detail="A module moves in place, but a tensor returns a copy and stays where it was.",
-            help=f"{name}{'.data' if move.receiver.role is Role.PARAMETER else ''} = {quoted(move.call)}",
+            help=f"{target} = {quoted(move.call)}",
             fix=attempt(_assign, move, receiver),
         )
 
 
 def _assign(move: DroppedMove, receiver: ast.expr) -> Fix:
     # An assignment would make an ordinary tensor of a trainable one, or fail on a tuple or a property.
-    require(move.receiver.role is not Role.PARAMETER and not move.receiver.grad)
+    require(move.receiver.role is not MemberKind.PARAMETER and not move.receiver.grad)
     if isinstance(receiver, ast.Name):
         require(_is_local_and_read_again(receiver, move))
     else:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.examine import descendants
-from torchstray.lint.flow.trace import Step, Store, Trace
-from torchstray.lint.flow.values import Data, Layer, Role
-from torchstray.lint.rules.survey import RuleContext
+from torchstray.lint.flow.trace import SlotWrite, Step, Trace
+from torchstray.lint.flow.values import Data, Layer, MemberKind
+from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -17,9 +17,9 @@ _FILL_NOTHING = frozenset(
 )
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
+def check(context: RuleContext) -> Iterator[Diagnostic]:
     histories: defaultdict[Layer, list[Step]] = defaultdict(list)
-    for step in survey.trace.steps:
+    for step in context.trace.steps:
         if type(step.subject) is Layer and step.subject.on_meta:
             histories[step.subject].append(step)
     for layer, steps in histories.items():
@@ -27,12 +27,12 @@ def check(survey: RuleContext) -> Iterator[Diagnostic]:
         if verbs <= _FILL_NOTHING and verbs & {"assign", "load_state_dict"}:
             filling = next((step for step in steps if step.verb in ("to_empty", "assign")), None)
             if filling:
-                yield from _unfilled(layer, filling, survey.trace)
+                yield from _unfilled(layer, filling, context.trace)
 
 
-def _is_never_saved(store: Store) -> bool:
-    built_on_meta = type(store.value) is Data and store.value.tensor and not store.value.pinned
-    return built_on_meta and store.role is Role.BUFFER and not store.persistent
+def _is_never_saved(store: SlotWrite) -> bool:
+    built_on_meta = type(store.value) is Data and store.value.tensor and not store.value.explicit_device
+    return built_on_meta and store.role is MemberKind.BUFFER and not store.persistent
 
 
 def _unfilled(layer: Layer, step: Step, trace: Trace) -> Iterator[Diagnostic]:

@@ -4,22 +4,22 @@ import ast
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
+from torchstray.lint.flow.contents import family
 from torchstray.lint.flow.examine import has_state
-from torchstray.lint.flow.holding import family
-from torchstray.lint.rules.survey import RuleContext
+from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for layer in list(survey.trace.late_layers):
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for layer in list(context.trace.late_layers):
         # A layer whose weights the code sets, or that it freezes, is used as a function.
         given = any(part.touched or part.frozen for part in family(layer))
         pretrained = layer.site is not None and "pretrained" in ast.unparse(layer.site.node)
         as_function = (given or pretrained) and (layer.moved or layer.registered)
-        if layer.site is None or layer.adopted or as_function or not has_state(layer, survey.trace):
+        if layer.site is None or layer.adopted or as_function or not has_state(layer, context.trace):
             continue
-        if any(layer.site.node in ast.walk(function) for function in survey.trace.self_trained):
+        if any(layer.site.node in ast.walk(function) for function in context.trace.self_trained):
             continue
         if layer.registered:
             severity = Severity.WARNING

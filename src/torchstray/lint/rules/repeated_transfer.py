@@ -4,22 +4,22 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, quoted
 from torchstray.lint.flow.trace import UseKind
-from torchstray.lint.holdings import Harm, StrayKind
-from torchstray.lint.rules.survey import RuleContext, blame
+from torchstray.lint.rules.context import RuleContext, blame
+from torchstray.lint.strays import Harm, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for holding in survey.of(StrayKind.CONSTANT):
-        moves = holding.slot.did(UseKind.MOVED)
-        if moves and not (holding.mover or holding.is_carried) and holding.harm().severity is Severity.NOTE:
-            name = holding.attribute.lower()
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for stray in context.of(StrayKind.CONSTANT):
+        moves = stray.slot.did(UseKind.MOVED)
+        if moves and not (stray.mover or stray.is_carried) and stray.harm().severity is Severity.NOTE:
+            name = stray.attribute.lower()
             yield blame(
                 Rule.REPEATED_TRANSFER,
-                holding,
+                stray,
                 Harm(Severity.NOTE, moves[0].site),
-                f"`{holding.name}` is copied to the device on every call",
+                f"`{stray.name}` is copied to the device on every call",
                 detail="That gives the right result. A buffer would be copied once, when the model moves.",
-                help=f'self.register_buffer("{name}", {quoted(holding.expression)}, persistent=False)',
+                help=f'self.register_buffer("{name}", {quoted(stray.expression)}, persistent=False)',
             )

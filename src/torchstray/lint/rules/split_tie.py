@@ -4,23 +4,23 @@ import ast
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
-from torchstray.lint.flow.holding import family
+from torchstray.lint.flow.contents import family
 from torchstray.lint.flow.trace import Site, Slot, Tie
-from torchstray.lint.flow.values import Instance, Layer, Role
+from torchstray.lint.flow.values import Instance, Layer, MemberKind
 from torchstray.lint.project import File
-from torchstray.lint.rules.survey import RuleContext
+from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    if survey.is_for_xla:
-        yield from _split_by_xla(survey.trace.file)
-    for tie in survey.trace.ties:
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    if context.is_for_xla:
+        yield from _split_by_xla(context.trace.file)
+    for tie in context.trace.ties:
         original, owner = tie.original.storage, tie.receiver
         if original is None or type(owner) is not Instance or not _both_are_kept(tie, owner):
             continue
-        trainable = original.role is Role.PARAMETER
+        trainable = original.role is MemberKind.PARAMETER
         if not trainable and not original.written:
             continue  # Two copies of a constant are still equal.
         yield diagnose(

@@ -6,51 +6,51 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, Fix, quoted
 from torchstray.lint.fixes.buffers import block_around, make_local, require_own_name, sole_container
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, is_own_attribute, require
-from torchstray.lint.flow.trace import Store, UseKind
-from torchstray.lint.flow.values import Data, Role, Value
-from torchstray.lint.holdings import Harm, StaticStray, StrayKind, later_stores
-from torchstray.lint.rules.survey import RuleContext, attempt, blame
+from torchstray.lint.flow.trace import SlotWrite, UseKind
+from torchstray.lint.flow.values import Data, MemberKind, Value
+from torchstray.lint.rules.context import RuleContext, attempt, blame
+from torchstray.lint.strays import Harm, StaticStray, StrayKind, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for holding in survey.of(StrayKind.ALIAS):
-        if holding.mover or holding.is_carried:
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for stray in context.of(StrayKind.ALIAS):
+        if stray.mover or stray.is_carried:
             continue
-        harm, storage = holding.harm(), holding.tensors[0].storage
-        what = "a buffer" if storage and storage.role is Role.BUFFER else "a parameter's memory"
-        writes = holding.slot.did(UseKind.WRITTEN)
+        harm, storage = stray.harm(), stray.tensors[0].storage
+        what = "a buffer" if storage and storage.role is MemberKind.BUFFER else "a parameter's memory"
+        writes = stray.slot.did(UseKind.WRITTEN)
         if writes and harm.severity is not Severity.ERROR:
             harm = Harm(Severity.ERROR, writes[0].site)
-        elif harm.severity is Severity.NOTE and holding.slot.readers and _may_change(holding):
-            harm = Harm(Severity.WARNING, next((use.site for use in holding.slot.uses), None))
-        if holding.slot.instance is not holding.instance and harm.severity is Severity.ERROR:
+        elif harm.severity is Severity.NOTE and stray.slot.readers and _may_change(stray):
+            harm = Harm(Severity.WARNING, next((use.site for use in stray.slot.uses), None))
+        if stray.slot.instance is not stray.instance and harm.severity is Severity.ERROR:
             harm = Harm(Severity.WARNING, harm.site)  # A helper object may look its tensors up again.
-        name = holding.attribute
+        name = stray.attribute
         yield blame(
             Rule.STALE_ALIAS,
-            holding,
+            stray,
             harm,
-            f"`{holding.name}` refers to {what}, and keeps the old tensor when {holding.owner} moves",
+            f"`{stray.name}` refers to {what}, and keeps the old tensor when {stray.owner} moves",
             detail="A move puts a new tensor in the registered place only. After it the two are on different "
             "devices, and a change to one, or a loaded checkpoint, does not reach the other.",
-            help=f"@property\ndef {name}(self):  # look it up at each use\n    return {_looked_up(holding)}",
-            fix=attempt(_read_through if holding.is_direct else _keep_names, holding),
+            help=f"@property\ndef {name}(self):  # look it up at each use\n    return {_looked_up(stray)}",
+            fix=attempt(_read_through if stray.is_direct else _keep_names, stray),
         )
 
 
-def _may_change(holding: StaticStray) -> bool:
+def _may_change(stray: StaticStray) -> bool:
     """Whether the original can come to differ from the alias: it trains, is loaded, or is written."""
-    storage = holding.tensors[0].storage
-    if not holding.is_direct and holding.slot.did(UseKind.MOVED):
+    storage = stray.tensors[0].storage
+    if not stray.is_direct and stray.slot.did(UseKind.MOVED):
         return False  # A container of settings, in which the code takes care of each.
     return storage is not None and (storage.store is None or storage.store.persistent)
 
 
-def _looked_up(holding: StaticStray) -> str:
-    if holding.expression and _needs_only_self(holding.expression):
-        return quoted(holding.expression)
+def _looked_up(stray: StaticStray) -> str:
+    if stray.expression and _needs_only_self(stray.expression):
+        return quoted(stray.expression)
     return "getattr(self, ...)"
 
 
@@ -59,7 +59,7 @@ def _needs_only_self(node: ast.expr) -> bool:
     return "self" in names and names <= {"self", "getattr"}
 
 
-def _registration(value: Value, store: Store) -> tuple[Store, ast.expr]:
+def _registration(value: Value, store: SlotWrite) -> tuple[SlotWrite, ast.expr]:
     """The `register_buffer` call, in the function of `store`, that registered exactly `value`."""
     registration = value.storage.store if type(value) is Data and value.storage and not value.view else None
     if registration is None or registration.name_node is None or registration.function is not store.function:
@@ -67,49 +67,49 @@ def _registration(value: Value, store: Store) -> tuple[Store, ast.expr]:
     return registration, registration.name_node
 
 
-def _read_through(holding: StaticStray) -> Fix:
-    require_own_name(holding)
-    store, name = holding.store, holding.slot.name
-    require([each for each in holding.slot.stores if each.building] == [store] and not store.branch)
+def _read_through(stray: StaticStray) -> Fix:
+    require_own_name(stray)
+    store, name = stray.store, stray.slot.name
+    require([each for each in stray.slot.stores if each.before_move] == [store] and not store.branch)
     _, value = assignment_of(store, name)
     rewrite = Rewrite(store.file)
     if _needs_only_self(value) and not _is_registered_later(store):
         target = ast.unparse(value)
         assignable = isinstance(value, ast.Attribute) and not getattr(store.value, "view", False)
-        require(len(block_around(store)) > 1 and (assignable or not _is_assigned(holding)))
+        require(len(block_around(store)) > 1 and (assignable or not _is_assigned(stray)))
         rewrite.remove(store.statement)
         setter = f"{target} = value" if assignable else None
     else:
-        target, setter = _through_name(holding, rewrite)
+        target, setter = _through_name(stray, rewrite)
     methods = [f"@property\ndef {name}(self):\n\treturn {target}"]
     methods += [f"@{name}.setter\ndef {name}(self, value):\n\t{setter}"] if setter else []
     rewrite.add_methods(store, *methods)
     return rewrite.fix()
 
 
-def _is_registered_later(store: Store) -> bool:
+def _is_registered_later(store: SlotWrite) -> bool:
     storage = getattr(store.value, "storage", None)
     return bool(storage and storage.store and storage.store.statement.lineno > store.statement.lineno)
 
 
-def _is_assigned(holding: StaticStray) -> bool:
-    return bool(later_stores(holding.slot)) or any(
-        isinstance(node, ast.AugAssign) and is_own_attribute(node.target, holding.slot.name)
-        for node in ast.walk(holding.class_node)
+def _is_assigned(stray: StaticStray) -> bool:
+    return bool(later_stores(stray.slot)) or any(
+        isinstance(node, ast.AugAssign) and is_own_attribute(node.target, stray.slot.name)
+        for node in ast.walk(stray.class_node)
     )
 
 
-def _through_name(holding: StaticStray, rewrite: Rewrite) -> tuple[str, str]:
+def _through_name(stray: StaticStray, rewrite: Rewrite) -> tuple[str, str]:
     """Remember the buffer's name in place of its tensor. Gives the bodies of the getter and the setter."""
-    store, name = holding.store, holding.slot.name
+    store, name = stray.store, stray.slot.name
     registration, name_node = _registration(store.value, store)
     block = block_around(store)
-    require(registration.statement in block and holding.slot.early_readers <= {store.function})
+    require(registration.statement in block and stray.slot.early_readers <= {store.function})
     literal = name_node.value if isinstance(name_node, ast.Constant) else None
     key = f"self._{name.lstrip('_')}_name"
     if not (isinstance(literal, str) and literal.isidentifier()):
         literal = None
-        require(key not in rewrite.source.lines_of(holding.class_node))
+        require(key not in rewrite.source.lines_of(stray.class_node))
         rewrite.insert_after(registration.statement, f"{key} = {rewrite.source.segment(name_node)}")
     if _is_registered_later(store):
         make_local(
@@ -125,10 +125,10 @@ def _through_name(holding: StaticStray, rewrite: Rewrite) -> tuple[str, str]:
     return f"getattr(self, {key})", f"setattr(self, {key}, value)"
 
 
-def _keep_names(holding: StaticStray) -> Fix:
+def _keep_names(stray: StaticStray) -> Fix:
     """Let a container hold the names of the buffers, and a property look them up."""
-    container, statements = sole_container(holding)
-    store, name = holding.store, holding.slot.name
+    container, statements = sole_container(stray)
+    store, name = stray.store, stray.slot.name
     rewrite, (_, value) = Rewrite(store.file), assignment_of(store, name)
     if len(statements) == 1 and _needs_only_self(value) and not container.changes:
         require(len(block_around(store)) > 1 and not store.branch)
@@ -137,7 +137,7 @@ def _keep_names(holding: StaticStray) -> Fix:
         return rewrite.fix()
     names = f"_{name.lstrip('_')}_names"
     require(len(container.nodes) == len(container.items) and not isinstance(value, ast.Name))
-    require(names not in rewrite.source.lines_of(holding.class_node))
+    require(names not in rewrite.source.lines_of(stray.class_node))
     for node, item in zip(container.nodes, container.items, strict=True):
         rewrite.replace(node, _name_of(node, item, store, rewrite))
     mentions = [node for each in statements for node in ast.walk(each) if is_own_attribute(node, name)]
@@ -154,7 +154,7 @@ def _keep_names(holding: StaticStray) -> Fix:
     return rewrite.fix()
 
 
-def _name_of(node: ast.expr, item: Value, store: Store, rewrite: Rewrite) -> str:
+def _name_of(node: ast.expr, item: Value, store: SlotWrite, rewrite: Rewrite) -> str:
     match node:
         case ast.Call(func=ast.Name(id="getattr"), args=[ast.Name(id="self"), name]):
             return rewrite.source.segment(name)

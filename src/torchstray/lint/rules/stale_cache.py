@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, quoted
 from torchstray.lint.fixes.buffers import as_buffer
 from torchstray.lint.flow.frame import FORWARD_PASSES
-from torchstray.lint.flow.trace import Scope, Slot, Store, UseKind
+from torchstray.lint.flow.trace import Slot, SlotScope, SlotWrite, UseKind
 from torchstray.lint.flow.values import is_none
-from torchstray.lint.holdings import Harm, StaticStray, StrayKind, harm_of, later_stores
-from torchstray.lint.rules.survey import RuleContext, attempt, blame
+from torchstray.lint.rules.context import RuleContext, attempt, blame
+from torchstray.lint.strays import Harm, StaticStray, StrayKind, harm_of, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -18,46 +18,46 @@ _ASKS_THE_CACHE = re.compile(r"\bis None|\bnot in\b")
 _RESETS_STATE = re.compile(r"_?reset(?:_(?:hidden|states?|hidden_states?|memory))?")
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for holding in survey.of(StrayKind.DERIVED, StrayKind.CACHE):
-        if holding.is_carried or holding.mover:
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for stray in context.of(StrayKind.DERIVED, StrayKind.CACHE):
+        if stray.is_carried or stray.mover:
             continue
-        if holding.kind is StrayKind.DERIVED:
-            yield from _derived(holding)
-        elif holding.slot.scope is Scope.MEMO:
-            yield from _memoised(holding)
+        if stray.kind is StrayKind.DERIVED:
+            yield from _derived(stray)
+        elif stray.slot.scope is SlotScope.MEMO:
+            yield from _memoised(stray)
         else:
-            yield from _cached(holding)
+            yield from _cached(stray)
 
 
-def _derived(holding: StaticStray) -> Iterator[Diagnostic]:
-    uses = [use for use in holding.slot.uses if use.value]
-    refreshed = bool(later_stores(holding.slot))
-    if uses and not (refreshed and holding.harm().severity is Severity.NOTE):
+def _derived(stray: StaticStray) -> Iterator[Diagnostic]:
+    uses = [use for use in stray.slot.uses if use.value]
+    refreshed = bool(later_stores(stray.slot))
+    if uses and not (refreshed and stray.harm().severity is Severity.NOTE):
         yield blame(
             Rule.STALE_CACHE,
-            holding,
+            stray,
             Harm(Severity.WARNING if refreshed else Severity.ERROR, uses[0].site),
-            f"`{holding.name}` is computed once from a parameter, and follows neither training nor a move",
+            f"`{stray.name}` is computed once from a parameter, and follows neither training nor a move",
             detail="It also keeps the graph that made it, so a second `backward()` may fail.",
-            help=f"@property\ndef {holding.attribute}(self):\n    return {quoted(holding.expression)}",
+            help=f"@property\ndef {stray.attribute}(self):\n    return {quoted(stray.expression)}",
         )
 
 
-def _memoised(holding: StaticStray) -> Iterator[Diagnostic]:
-    harm = harm_of(holding.slot.uses)
+def _memoised(stray: StaticStray) -> Iterator[Diagnostic]:
+    harm = harm_of(stray.slot.uses)
     if harm.severity is not Severity.NOTE:
         yield blame(
             Rule.STALE_CACHE,
-            holding,
+            stray,
             Harm(Severity.WARNING, harm.site),
-            f"`{holding.name}` is memoised, so it returns its first tensor after a move",
+            f"`{stray.name}` is memoised, so it returns its first tensor after a move",
             detail="The device is not part of the key. Nor are the weights, if the result depends on them.",
-            help=f"def {holding.name}(..., device):  # take the device as an argument, or drop the memoiser",
+            help=f"def {stray.name}(..., device):  # take the device as an argument, or drop the memoiser",
         )
 
 
-def _starts_a_sequence(store: Store, holding: StaticStray) -> bool:
+def _starts_a_sequence(store: SlotWrite, stray: StaticStray) -> bool:
     """Whether the caller decides when it is made anew, as in `if step == 0 or self.offsets is None`."""
     tests = [node.test for node, _ in store.branch if isinstance(node, ast.If)]
     for test in tests:
@@ -66,7 +66,7 @@ def _starts_a_sequence(store: Store, holding: StaticStray) -> bool:
             False,
         }:
             return True
-    slots = holding.slot.instance.slots.values() if holding.slot.instance else ()
+    slots = stray.slot.instance.slots.values() if stray.slot.instance else ()
     changing = {slot.name.rpartition(".")[2] for slot in slots if _may_be_a_key(slot)} | {"training"}
     texts = [ast.unparse(test) for test in tests]
     asks = (_ASKS_THE_CACHE.search(text) or changing.intersection(re.findall(r"\w+", text)) for text in texts)
@@ -79,36 +79,36 @@ def _may_be_a_key(slot: Slot) -> bool:
     return bool(stores) and not any(isinstance(store.statement, ast.AugAssign) for store in stores)
 
 
-def _is_reset(store: Store) -> bool:
+def _is_reset(store: SlotWrite) -> bool:
     return is_none(store.value) and _RESETS_STATE.fullmatch(getattr(store.function, "name", "")) is not None
 
 
-def _is_conditional(store: Store) -> bool:
+def _is_conditional(store: SlotWrite) -> bool:
     return any(isinstance(node, ast.If | ast.Try) for node, _ in store.branch)
 
 
-def _cached(holding: StaticStray) -> Iterator[Diagnostic]:
+def _cached(stray: StaticStray) -> Iterator[Diagnostic]:
     # A cache is filled and read by one method. What another method reads later is a record of the last call.
-    fillers = {store.entry for store in later_stores(holding.slot) if not _starts_a_sequence(store, holding)}
-    if any(_is_reset(store) for store in holding.slot.stores):
+    fillers = {store.entry for store in later_stores(stray.slot) if not _starts_a_sequence(store, stray)}
+    if any(_is_reset(store) for store in stray.slot.stores):
         return  # It is the state of one sequence, which its caller starts anew.
-    if not holding.is_direct and not any(map(_is_conditional, later_stores(holding.slot))):
+    if not stray.is_direct and not any(map(_is_conditional, later_stores(stray.slot))):
         return  # A container that every call fills is that call's scratch space.
-    if holding.instance and FORWARD_PASSES & holding.instance.cls.members.keys():
+    if stray.instance and FORWARD_PASSES & stray.instance.cls.members.keys():
         fillers &= FORWARD_PASSES
-    uses = [use for use in holding.slot.uses if use.entry in fillers and use.value and use.value.dims != 0]
-    harm = harm_of([use for use in uses if use.act is not UseKind.PASSED or use.entry in FORWARD_PASSES])
-    if harm.severity is Severity.NOTE or all(data.dims == 0 for data in holding.tensors):
+    uses = [use for use in stray.slot.uses if use.entry in fillers and use.value and use.value.dims != 0]
+    harm = harm_of([use for use in uses if use.kind is not UseKind.PASSED or use.entry in FORWARD_PASSES])
+    if harm.severity is Severity.NOTE or all(data.dims == 0 for data in stray.tensors):
         return
-    name = holding.attribute
+    name = stray.attribute
     yield blame(
         Rule.STALE_CACHE,
-        holding,
+        stray,
         Harm(Severity.WARNING, harm.site),
-        f"`{holding.name}` is kept from one call to the next, and misses a move in between",
+        f"`{stray.name}` is kept from one call to the next, and misses a move in between",
         detail="It is made on the device of an earlier call, and nothing rebuilds it when that changes.",
         help=f'self.register_buffer("{name}", None, persistent=False)  # in __init__'
-        if holding.is_direct
+        if stray.is_direct
         else "key = (..., x.device)  # rebuild it when the device differs",
-        fix=attempt(as_buffer, holding) if holding.is_direct else None,
+        fix=attempt(as_buffer, stray) if stray.is_direct else None,
     )

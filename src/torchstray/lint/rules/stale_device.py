@@ -4,26 +4,28 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.frame import MOVERS
-from torchstray.lint.flow.trace import Scope, UseKind
+from torchstray.lint.flow.trace import SlotScope, UseKind
 from torchstray.lint.rules.bypassed_to import is_only_a_root
-from torchstray.lint.rules.survey import RuleContext
+from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for slot, pin in survey.trace.pins.items():
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for slot, remembered in context.trace.remembered_devices.items():
         instance = slot.instance
-        if slot.scope is not Scope.ATTRIBUTE or instance is None or slot.name in instance.ignored:
+        if slot.scope is not SlotScope.ATTRIBUTE or instance is None or slot.name in instance.ignored:
             continue
         built = [store for store in slot.stores if getattr(store.function, "name", "") == "__init__"]
         updaters = {getattr(store.function, "name", "") for store in slot.stores} - {"__init__"}
         mixes = [
-            use for use in pin.uses if use.act is UseKind.MIXED and use.value and not use.value.conditional
+            use
+            for use in remembered.uses
+            if use.kind is UseKind.MIXED and use.value and not use.value.conditional
         ]
         if not (built and mixes and instance.cls.is_module) or updaters - MOVERS:
             continue
-        if updaters and is_only_a_root(instance.cls, survey.trace):
+        if updaters and is_only_a_root(instance.cls, context.trace):
             continue
         owner = (built[0].owner or instance.cls).name
         yield diagnose(

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.trace import Step
 from torchstray.lint.flow.values import Optimizer
-from torchstray.lint.rules.survey import RuleContext
+from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    steps = survey.trace.steps
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    steps = context.trace.steps
     for index, step in enumerate(steps):
         optimizer = step.subject
         if step.verb == "optimize" and type(optimizer) is Optimizer:
@@ -24,7 +24,7 @@ def check(survey: RuleContext) -> Iterator[Diagnostic]:
             moved = any(each.verb == "to" and each.subject in optimizer.layers for each in steps[:index])
             if not moved:
                 yield from _loaded_too_early(later, optimizer)
-            if not moved and survey.is_for_xla:
+            if not moved and context.is_for_xla:
                 yield from _built_too_early(step, later)
 
 

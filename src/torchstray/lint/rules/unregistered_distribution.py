@@ -10,8 +10,8 @@ from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_o
 from torchstray.lint.flow.frame import Arguments
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.flow.values import Data, Grad, Value, is_number
-from torchstray.lint.holdings import Harm, StaticStray, StrayKind
-from torchstray.lint.rules.survey import RuleContext, attempt, blame
+from torchstray.lint.rules.context import RuleContext, attempt, blame
+from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -27,51 +27,51 @@ _DECIMAL = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
 _NEVER_TENSORS = ("validate_args", "reinterpreted_batch_ndims", "event_dim", "cache_size", "total_count")
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for holding in survey.of(StrayKind.DISTRIBUTION):
-        if holding.mover or holding.is_carried:
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for stray in context.of(StrayKind.DISTRIBUTION):
+        if stray.mover or stray.is_carried:
             continue
-        harm, detail = holding.harm(), "A distribution is not a module, so a move cannot reach its tensors."
-        if any(data.grad is Grad.DERIVED for data in holding.tensors) and holding.slot.readers:
+        harm, detail = stray.harm(), "A distribution is not a module, so a move cannot reach its tensors."
+        if any(data.grad is Grad.DERIVED for data in stray.tensors) and stray.slot.readers:
             harm = Harm(Severity.ERROR, harm.site)
             detail += " This one is computed once from a parameter, so it also ignores all training."
-        name = holding.attribute
+        name = stray.attribute
         yield blame(
             Rule.UNREGISTERED_DISTRIBUTION,
-            holding,
+            stray,
             harm,
-            f"the tensors inside `{holding.name}` stay behind when {holding.owner or 'the model'} moves",
+            f"the tensors inside `{stray.name}` stay behind when {stray.owner or 'the model'} moves",
             detail=detail,
             help=f"@property\ndef {name}(self):  # built from parameters and buffers at each use\n"
-            f"    return {_callee(holding)}(self.{name}_loc, ...)",
-            fix=attempt(_as_property, holding, survey.trace),
+            f"    return {_callee(stray)}(self.{name}_loc, ...)",
+            fix=attempt(_as_property, stray, context.trace),
         )
 
 
-def _callee(holding: StaticStray) -> str:
-    return ast.unparse(holding.expression.func) if isinstance(holding.expression, ast.Call) else "Normal"
+def _callee(stray: StaticStray) -> str:
+    return ast.unparse(stray.expression.func) if isinstance(stray.expression, ast.Call) else "Normal"
 
 
-def _as_property(holding: StaticStray, trace: Trace) -> Fix:
-    require_own_name(holding)
-    store, name = holding.store, holding.slot.name
+def _as_property(stray: StaticStray, trace: Trace) -> Fix:
+    require_own_name(stray)
+    store, name = stray.store, stray.slot.name
     require(
-        holding.is_direct and len(holding.slot.stores) == 1 and not store.branch and store.entry == "__init__"
+        stray.is_direct and len(stray.slot.stores) == 1 and not store.branch and store.entry == "__init__"
     )
-    require(not any(data.grad in (Grad.DERIVED, Grad.DEMOTED) for data in holding.tensors))
+    require(not any(data.grad in (Grad.DERIVED, Grad.DEMOTED) for data in stray.tensors))
     assignment_of(store, name)
     rewrite = Rewrite(store.file)
-    expression = _Splitter(holding, trace, rewrite).split(store.statement)
+    expression = _Splitter(stray, trace, rewrite).split(store.statement)
     rewrite.add_methods(store, f"@property\ndef {name}(self):\n\treturn {expression}")
-    return rewrite.fix(buffer_risk(holding))
+    return rewrite.fix(buffer_risk(stray))
 
 
 class _Splitter:
     """Splits an expression into what the constructor keeps, and what a property builds from that."""
 
-    def __init__(self, holding: StaticStray, trace: Trace, rewrite: Rewrite) -> None:
-        self._holding, self._trace, self._rewrite = holding, trace, rewrite
-        self._block = block_around(holding.store)
+    def __init__(self, stray: StaticStray, trace: Trace, rewrite: Rewrite) -> None:
+        self._holding, self._trace, self._rewrite = stray, trace, rewrite
+        self._block = block_around(stray.store)
         self._names: set[str] = set()
         self._kept: list[str] = []
 

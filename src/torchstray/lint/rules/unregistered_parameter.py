@@ -7,31 +7,31 @@ from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose, quoted
 from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.fixes.wrapping import wrap_containers
-from torchstray.lint.flow.values import Container, Data, Grad, Instance, Role, is_none
-from torchstray.lint.holdings import Harm, StaticStray, StrayKind
-from torchstray.lint.rules.survey import RuleContext, attempt, blame
+from torchstray.lint.flow.values import Container, Data, Grad, Instance, MemberKind, is_none
+from torchstray.lint.rules.context import RuleContext, attempt, blame
+from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 STARTS_TO_TRAIN = "The fix is unsafe: the tensor starts to train, and adds a key to `state_dict()`."
 
 
-def check(survey: RuleContext) -> Iterator[Diagnostic]:
-    for instance in survey.trace.instances.values():
+def check(context: RuleContext) -> Iterator[Diagnostic]:
+    for instance in context.trace.instances.values():
         yield from _trainable_buffers(instance)
-    for holding in survey.of(StrayKind.TRAINABLE):
-        if holding.instance is None and holding.harm().severity is Severity.NOTE:
+    for stray in context.of(StrayKind.TRAINABLE):
+        if stray.instance is None and stray.harm().severity is Severity.NOTE:
             continue
-        what = f"keeps a trainable tensor in {holding.place}"
-        what = "needs gradients, but is not a Parameter" if holding.is_direct else what
+        what = f"keeps a trainable tensor in {stray.place}"
+        what = "needs gradients, but is not a Parameter" if stray.is_direct else what
         yield blame(
             Rule.UNREGISTERED_PARAMETER,
-            holding,
-            harm_of_untrained(holding),
-            f"`{holding.name}` {what}",
+            stray,
+            harm_of_untrained(stray),
+            f"`{stray.name}` {what}",
             detail="It is not in `parameters()`, so it is not moved, trained or saved with the model.",
-            help=remedy(holding, quoted(holding.expression)),
-            fix=attempt(_as_parameter if holding.is_direct else as_parameter_container, holding),
+            help=remedy(stray, quoted(stray.expression)),
+            fix=attempt(_as_parameter if stray.is_direct else as_parameter_container, stray),
         )
 
 
@@ -40,7 +40,7 @@ def _trainable_buffers(instance: Instance) -> Iterator[Diagnostic]:
         for store in slot.stores if slot.readers and len(slot.stores) == 1 else ():
             value = store.value
             is_own = type(value) is Data and value.storage and value.storage.store is store
-            if store.role is Role.BUFFER and is_own and getattr(value, "grad", None) is Grad.ASKED:
+            if store.role is MemberKind.BUFFER and is_own and getattr(value, "grad", None) is Grad.ASKED:
                 yield diagnose(
                     Rule.UNREGISTERED_PARAMETER,
                     Severity.WARNING,
@@ -52,55 +52,56 @@ def _trainable_buffers(instance: Instance) -> Iterator[Diagnostic]:
                 )
 
 
-def harm_of_untrained(holding: StaticStray) -> Harm:
+def harm_of_untrained(stray: StaticStray) -> Harm:
     """A tensor that is never trained is wrong wherever it is, so any use counts, even one that moves it."""
-    slot = holding.slot
+    slot = stray.slot
     site = next((use.site for use in slot.uses if use.value), None)
-    if any(data.storage and data.storage.optimized for data in holding.tensors):
-        return Harm(min(holding.harm().severity, Severity.WARNING, key=lambda each: each.rank), site)
+    if any(data.storage and data.storage.optimized for data in stray.tensors):
+        return Harm(min(stray.harm().severity, Severity.WARNING, key=lambda each: each.rank), site)
     return Harm(Severity.ERROR if site else Severity.WARNING if slot.readers else Severity.NOTE, site)
 
 
-def remedy(holding: StaticStray, expression: str) -> str:
-    value = holding.store.value
+def remedy(stray: StaticStray, expression: str) -> str:
+    value = stray.store.value
     holder = "" if type(value) is not Container else "Dict" if value.kind == "dict" else "List"
-    direct = holding.is_direct or holder
-    return f"self.{holding.attribute} = nn.Parameter{holder}({expression if direct else '...'})"
+    direct = stray.is_direct or holder
+    return f"self.{stray.attribute} = nn.Parameter{holder}({expression if direct else '...'})"
 
 
-def assigned_values(holding: StaticStray) -> list[ast.expr]:
+def assigned_values(stray: StaticStray) -> list[ast.expr]:
     """The expressions that must become Parameters, because a Parameter's slot refuses a plain tensor."""
-    require_own_name(holding)
-    slot, values = holding.slot, []
+    require_own_name(stray)
+    slot, values = stray.slot, []
     for store in {store.statement: store for store in slot.stores}.values():
         if not is_none(store.value) and not getattr(store.value, "role", None):
             require(
-                store.building and type(store.value) is Data and store.value.tensor and not store.value.mixed
+                store.before_move
+                and type(store.value) is Data
+                and store.value.tensor
+                and not store.value.mixed
             )
             require(not getattr(store.value, "optional", False))
             values.append(assignment_of(store, slot.name)[1])
     require(
         not any(
             isinstance(node, ast.AugAssign) and is_own_attribute(node.target, slot.name)
-            for node in ast.walk(holding.class_node)
+            for node in ast.walk(stray.class_node)
         )
     )
     return values
 
 
-def _as_parameter(holding: StaticStray) -> Fix:
-    rewrite = Rewrite(holding.store.file)
-    require(
-        all(getattr(store.value, "grad", None) or is_none(store.value) for store in holding.slot.lasting())
-    )
-    for value in assigned_values(holding):
+def _as_parameter(stray: StaticStray) -> Fix:
+    rewrite = Rewrite(stray.store.file)
+    require(all(getattr(store.value, "grad", None) or is_none(store.value) for store in stray.slot.lasting()))
+    for value in assigned_values(stray):
         rewrite.wrap(value, f"{rewrite.spell('torch.nn.Parameter')}(", ")")
     return rewrite.fix(STARTS_TO_TRAIN)
 
 
-def as_parameter_container(holding: StaticStray) -> Fix:
-    rewrite = Rewrite(holding.store.file)
-    for container in wrap_containers(holding, "Parameter", rewrite):
+def as_parameter_container(stray: StaticStray) -> Fix:
+    rewrite = Rewrite(stray.store.file)
+    for container in wrap_containers(stray, "Parameter", rewrite):
         # These containers make a Parameter of any tensor, so none may be a constant.
         require(all(getattr(item, "grad", None) in (Grad.ASKED, Grad.DEMOTED) for item in container.items))
     return rewrite.fix(STARTS_TO_TRAIN)

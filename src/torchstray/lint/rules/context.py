@@ -8,7 +8,7 @@ from typing import ParamSpec
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.rewrite import NoSureEditError
 from torchstray.lint.flow.trace import Trace
-from torchstray.lint.holdings import Harm, StaticStray, StrayKind
+from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.rules import Rule
 
 _Parameters = ParamSpec("_Parameters")
@@ -17,7 +17,7 @@ _Parameters = ParamSpec("_Parameters")
 @dataclass(frozen=True)
 class RuleContext:
     trace: Trace
-    holdings: list[StaticStray]
+    strays: list[StaticStray]
 
     @property
     def is_for_xla(self) -> bool:
@@ -28,7 +28,7 @@ class RuleContext:
         return any(ast.unparse(node).split()[1].partition(".")[0] == "torch_xla" for node in imports)
 
     def of(self, *kinds: StrayKind) -> list[StaticStray]:
-        return [holding for holding in self.holdings if holding.kind in kinds]
+        return [stray for stray in self.strays if stray.kind in kinds]
 
 
 def attempt(
@@ -42,7 +42,7 @@ def attempt(
 
 def blame(
     rule: Rule,
-    holding: StaticStray,
+    stray: StaticStray,
     harm: Harm,
     message: str,
     *,
@@ -50,7 +50,7 @@ def blame(
     help: str,
     fix: Fix | None = None,
 ) -> Diagnostic:
-    site = holding.store.site
+    site = stray.store.site
     return diagnose(
         rule,
         harm.severity,
@@ -58,7 +58,7 @@ def blame(
         message,
         detail=detail,
         help=help,
-        path=holding.path,
+        path=stray.path,
         used_at=harm.site,
         fix=fix,
     )

@@ -6,10 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from torchstray.lint.flow.contents import follows_moves, is_registered, leaves
 from torchstray.lint.flow.frame import FORWARD_PASSES, MOVERS
-from torchstray.lint.flow.holding import follows_moves, is_registered, leaves
-from torchstray.lint.flow.trace import Scope, Site, Slot, Store, Trace, Use, UseKind
-from torchstray.lint.flow.values import Container, Data, Function, Grad, Instance, Layer, Partial, Role, Value
+from torchstray.lint.flow.trace import Site, Slot, SlotScope, SlotWrite, Trace, Use, UseKind
+from torchstray.lint.flow.values import (
+    Container,
+    Data,
+    Function,
+    Grad,
+    Instance,
+    Layer,
+    MemberKind,
+    Partial,
+    Value,
+)
 from torchstray.report.finding import Severity
 
 _MAX_HELPER_DEPTH = 3
@@ -46,7 +56,7 @@ class StaticStray:
     kind: StrayKind
     slot: Slot
     """Where the value itself is, which may be in a helper object."""
-    store: Store
+    store: SlotWrite
     """The statement to blame."""
     name: str
     """From the module: `mask`, `explorer.directions`."""
@@ -85,7 +95,7 @@ class StaticStray:
     def place(self) -> str:
         """Where it is kept, to follow "is in"."""
         value = self.store.value
-        if self.slot.scope is not Scope.ATTRIBUTE:
+        if self.slot.scope is not SlotScope.ATTRIBUTE:
             return str(self.slot.scope.value)
         if type(value) is Container:
             return f"a plain {'object' if value.kind == 'record' else value.kind}"
@@ -102,7 +112,7 @@ class StaticStray:
         )
 
     @property
-    def mover(self) -> Store | None:
+    def mover(self) -> SlotWrite | None:
         """The store by which an override of `to`, `cuda` or `cpu` moves it."""
         return next((store for store in later_stores(self.slot) if store.entry in MOVERS), None)
 
@@ -122,9 +132,9 @@ class StaticStray:
             if store.entry not in MOVERS and (moved or store.guarded or store.entry == "_apply"):
                 return True
         return self.instance is not None and any(
-            store.building
+            store.before_move
             and store.entry != "__init__"
-            and any(getattr(leaf, "pinned", False) for leaf in leaves(store.value))
+            and any(getattr(leaf, "explicit_device", False) for leaf in leaves(store.value))
             for store in slot.stores
         )
 
@@ -152,7 +162,7 @@ class StaticStray:
             return Harm(Severity.NOTE)
         harm = harm_of(uses)
         if harm.severity is Severity.ERROR and all(
-            data.pinned or data.argument or data.mixed for data in self.tensors
+            data.explicit_device or data.argument or data.mixed for data in self.tensors
         ):
             return Harm(Severity.WARNING, harm.site)
         return harm
@@ -162,32 +172,32 @@ def harm_of(uses: list[Use]) -> Harm:
     if use := next((use for use in uses if use.certain), None):
         return Harm(Severity.ERROR, use.site)
     for use in uses:
-        if use.act in (UseKind.MIXED, UseKind.PASSED, UseKind.STORED) or (
-            use.act is UseKind.RETURNED and use.entry in FORWARD_PASSES
+        if use.kind in (UseKind.MIXED, UseKind.PASSED, UseKind.STORED) or (
+            use.kind is UseKind.RETURNED and use.entry in FORWARD_PASSES
         ):
             return Harm(Severity.WARNING, use.site)
     return Harm(Severity.NOTE)
 
 
-def later_stores(slot: Slot) -> list[Store]:
+def later_stores(slot: Slot) -> list[SlotWrite]:
     """The assignments and insertions that come after a move."""
     changes = [
         change for store in slot.stores if type(store.value) is Container for change in store.value.changes
     ]
-    return [store for store in (*slot.stores, *changes) if not store.building]
+    return [store for store in (*slot.stores, *changes) if not store.before_move]
 
 
-def find_holdings(trace: Trace) -> list[StaticStray]:
+def find_strays(trace: Trace) -> list[StaticStray]:
     found: list[StaticStray] = []
     for instance in trace.instances.values():
         if "__setattr__" in instance.cls.members or instance.repaired or _is_record(instance, trace):
             continue
         for slot in instance.slots.values():
             if slot.name not in instance.ignored:
-                found += _holdings_in(slot, slot.name.replace("{}", "*"), instance, None, _MAX_HELPER_DEPTH)
+                found += _strays_in(slot, slot.name.replace("{}", "*"), instance, None, _MAX_HELPER_DEPTH)
     for slot in trace.statics.values():
         if slot.readers or slot.uses:
-            found += _holdings_in(slot, slot.name, None, None, _MAX_HELPER_DEPTH)
+            found += _strays_in(slot, slot.name, None, None, _MAX_HELPER_DEPTH)
     return found
 
 
@@ -197,23 +207,23 @@ def _is_record(instance: Instance, trace: Trace) -> bool:
     if not built or FORWARD_PASSES & instance.cls.members.keys() or instance.cls.has_unknown_base:
         return False
     return all(
-        any(type(value) is Data and (value.live or value.sources) for value in arguments.values())
+        any(type(value) is Data and (value.on_model_device or value.sources) for value in arguments.values())
         for _, arguments in built
     )
 
 
-def _holdings_in(
-    slot: Slot, name: str, module: Instance | None, root: Store | None, depth: int
+def _strays_in(
+    slot: Slot, name: str, module: Instance | None, root: SlotWrite | None, depth: int
 ) -> Iterator[StaticStray]:
     stores = [store for store in slot.lasting() if not store.role]
     if not any(store.role for store in slot.stores):
-        stores += [store for store in slot.stores if not store.building]
-    kinds: dict[StrayKind, list[tuple[Store, Value]]] = {}
+        stores += [store for store in slot.stores if not store.before_move]
+    kinds: dict[StrayKind, list[tuple[SlotWrite, Value]]] = {}
     for store in stores:
         for leaf in leaves(store.value):
             if type(leaf) is Instance and depth and not leaf.cls.is_module:
                 for inner in leaf.slots.values():
-                    yield from _holdings_in(inner, f"{name}.{inner.name}", module, root or store, depth - 1)
+                    yield from _strays_in(inner, f"{name}.{inner.name}", module, root or store, depth - 1)
             elif kind := _kind_of(leaf, store, slot):
                 kinds.setdefault(kind, []).append((store, leaf))
     if kinds:
@@ -227,17 +237,17 @@ def _holdings_in(
         yield StaticStray(kind, slot, root or store, name, module, tensors, layers)
 
 
-def _is_same_kind(earlier: Store, store: Store) -> bool:
+def _is_same_kind(earlier: SlotWrite, store: SlotWrite) -> bool:
     return not earlier.role and type(store.value) is Data and getattr(earlier.value, "tensor", False)
 
 
-def _kind_of(leaf: Value, store: Store, slot: Slot) -> StrayKind | None:
+def _kind_of(leaf: Value, store: SlotWrite, slot: Slot) -> StrayKind | None:
     if type(leaf) is Layer:
         return None if is_registered(leaf) else StrayKind.LAYER
     if type(leaf) is not Data or follows_moves(leaf):
         return None
-    if not store.building or any(leaf in leaves(each.value) for each in later_stores(slot)):
-        return StrayKind.CACHE if leaf.tensor or leaf.live else None
+    if not store.before_move or any(leaf in leaves(each.value) for each in later_stores(slot)):
+        return StrayKind.CACHE if leaf.tensor or leaf.on_model_device else None
     if not leaf.tensor:
         used_as_tensor = any(use.value and use.value.tensor for use in slot.uses)
         return StrayKind.CONSTANT if leaf.argument and used_as_tensor and type(store.value) is Data else None
@@ -253,7 +263,7 @@ def _kind_of(leaf: Value, store: Store, slot: Slot) -> StrayKind | None:
         and not (registration and registration.excludes(store))
     ):
         return StrayKind.ALIAS
-    if leaf.role is Role.PARAMETER:
+    if leaf.role is MemberKind.PARAMETER:
         return StrayKind.TRAINABLE if leaf.grad else StrayKind.CONSTANT
     kinds = {
         Grad.DEMOTED: StrayKind.DEMOTED,
@@ -265,7 +275,7 @@ def _kind_of(leaf: Value, store: Store, slot: Slot) -> StrayKind | None:
     return None if _is_placeholder(leaf, store, slot) else StrayKind.CONSTANT
 
 
-def _is_placeholder(data: Data, store: Store, slot: Slot) -> bool:
+def _is_placeholder(data: Data, store: SlotWrite, slot: Slot) -> bool:
     """Whether it stands where `None` could, as TorchScript often demands: empty, or a list of dummies."""
     match getattr(store.statement, "value", None):
         case ast.BinOp(

@@ -14,8 +14,8 @@ from torchstray.lint.flow.values import (
     Function,
     Holder,
     Layer,
+    MemberKind,
     Partial,
-    Role,
     Value,
     is_none,
 )
@@ -49,7 +49,11 @@ def _captured(function: Function) -> list[str]:
 
 def follows_moves(data: Data) -> bool:
     """A registered Parameter keeps its identity through a move, so any reference to it stays right."""
-    return data.role is Role.PARAMETER and data.storage is not None and data.storage.role is Role.PARAMETER
+    return (
+        data.role is MemberKind.PARAMETER
+        and data.storage is not None
+        and data.storage.role is MemberKind.PARAMETER
+    )
 
 
 def read_from(slot: Slot | None, value: Value, frame: Frame) -> Value:
@@ -58,13 +62,13 @@ def read_from(slot: Slot | None, value: Value, frame: Frame) -> Value:
         return value
     if isinstance(value, Holder):
         value.holder = value.holder or slot
-    elif frame.run.building:
+    elif frame.run.before_move:
         return value
     elif type(value) is Data:
         if follows_moves(value):
             return Data(True, True, role=value.role, storage=value.storage)
         if value.tensor or value.argument:
-            return replace(value, live=False, sources=frozenset({slot}), moved=frozenset())
+            return replace(value, on_model_device=False, sources=frozenset({slot}), moved=frozenset())
     elif is_none(value):
         return unset(slot)
     elif type(value) is Device:
@@ -80,7 +84,7 @@ def unset(slot: Slot) -> Data:
 def items_of(container: Container, frame: Frame) -> list[Value]:
     if container.holder is None:
         return container.items
-    if not container.items and not frame.run.building:
+    if not container.items and not frame.run.before_move:
         return [unset(container.holder)]
     return [read_from(container.holder, item, frame) for item in container.items]
 
@@ -91,9 +95,15 @@ def element_of(value: Value, frame: Frame) -> Value:
         return join_all(value.keys if value.kind == "dict" else items_of(value, frame))
     if type(value) is Layer:
         return child_of(value)
-    if type(value) is Data and (value.live or value.sources):
-        return Data(value.tensor and not value.mixed, value.live, value.sources, fewer_dims(value.dims, 1))
-    return Data(True, hosted=True) if type(value) is Data and value.hosted and value.tensor else Data()
+    if type(value) is Data and (value.on_model_device or value.sources):
+        return Data(
+            value.tensor and not value.mixed, value.on_model_device, value.sources, fewer_dims(value.dims, 1)
+        )
+    return (
+        Data(True, explicit_cpu=True)
+        if type(value) is Data and value.explicit_cpu and value.tensor
+        else Data()
+    )
 
 
 def child_of(layer: Layer) -> Layer:
@@ -107,7 +117,7 @@ def child_of(layer: Layer) -> Layer:
 
 def is_registered(layer: Layer) -> bool:
     whole = layer.whole
-    return layer.registered or (whole is not None and (whole.lent or is_registered(whole)))
+    return layer.registered or (whole is not None and (whole.escaped or is_registered(whole)))
 
 
 def fewer_dims(dims: int | None, count: int) -> int | None:
@@ -147,7 +157,7 @@ def register(layer: Layer) -> None:
     for part in family(layer):
         part.registered = True
         if part.whole:
-            part.whole.lent = True  # Its other children cannot be told from this one.
+            part.whole.escaped = True  # Its other children cannot be told from this one.
 
 
 def mentions_device(value: Value) -> bool:
