@@ -44,14 +44,22 @@ def trained_by(output):
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-def assert_works_on_cuda(source, original, warm):
+def fault_on_cuda(source, original, warm):
+    """How the model goes wrong on the device, if it does. Any other failure is raised."""
     _, expected = run(original, "cpu", warm)
     with torchstray.simulate("cuda"):
-        model, output = run(source, "cuda", warm)
-        assert output.device.type == "cuda"
-        assert {id(each) for each in trained_by(output)} <= {id(each) for each in model.parameters()}
-        assert len(trained_by(output)) == len(trained_by(expected))
-        assert torch.equal(output.cpu(), expected)
+        try:
+            model, output = run(source, "cuda", warm)
+        except (RuntimeError, TypeError) as error:
+            if not any(note.startswith("torchstray: ") for note in getattr(error, "__notes__", ())):
+                raise  # Only a mix of devices gets a note that explains it.
+            return str(error)
+        if output.device.type != "cuda":
+            return "its output is on the CPU"
+        trained = {id(each) for each in trained_by(output)}
+        if not trained <= set(map(id, model.parameters())) or len(trained) != len(trained_by(expected)):
+            return "other tensors get gradients than its parameters"
+        return None if torch.equal(output.cpu(), expected) else "its output differs"
 
 
 @cases(lambda case: True)
@@ -62,15 +70,13 @@ def test_blames_the_marked_lines(case, lint):
 @needs_torch
 @cases(lambda case: not case.blamed and "static" not in case.flags)
 def test_silent_model_works_even_after_a_call_on_the_cpu(case):
-    assert_works_on_cuda(case.source, case.source, warm=True)
+    assert fault_on_cuda(case.source, case.source, warm=True) is None
 
 
 @needs_torch
 @cases(lambda case: case.blamed and not case.flags & {"static", "unseen"})
 def test_blamed_model_is_broken(case):
-    run(case.source, "cpu", "warm" in case.flags)
-    with pytest.raises((AssertionError, RuntimeError)):
-        assert_works_on_cuda(case.source, case.source, "warm" in case.flags)
+    assert fault_on_cuda(case.source, case.source, "warm" in case.flags) is not None
 
 
 @cases(lambda case: not has_fix(case))
@@ -87,7 +93,7 @@ def test_fix_mends_the_model(case, lint):
     assert not linted.findings, fixed
     assert fixed.count("#") == case.source.count("#")
     if HAS_TORCH and "static" not in case.flags:
-        assert_works_on_cuda(fixed, case.source, "warm" in case.flags)
+        assert fault_on_cuda(fixed, case.source, "warm" in case.flags) is None
 
 
 @needs_torch

@@ -17,9 +17,11 @@ def rules_broken_by(tmp_path):
         script.write_text(program)
         options = ["--device", "xla" if "torch_xla" in program else "cuda", "--format", "json"]
         options += ["--profile"] * (rule is Rule.REPEATED_TRANSFER)
-        CliRunner().invoke(main, ["run", *options, "--output", str(report), str(script)])
+        result = CliRunner().invoke(main, ["run", *options, "--output", str(report), str(script)])
         findings = json.loads(report.read_text())["findings"]
-        return {each["rule"] for each in findings if each["severity"] != "note" or each["rule"] == rule}
+        broken = {each["rule"] for each in findings if each["severity"] != "note" or each["rule"] == rule}
+        assert broken or result.exit_code == 0, result.output
+        return broken
 
     return run
 
@@ -44,3 +46,8 @@ def test_check_fixes_the_wrong_example_as_the_page_says(rule, rules_broken_by):
     assert (safely != wrong, anyhow != wrong) == (verdict == "Safe", verdict in ("Safe", "Unsafe"))
     if anyhow != wrong:
         assert rules_broken_by(anyhow, rule) == set()
+
+
+def test_an_example_that_crashes_is_not_taken_for_a_right_one(rules_broken_by):
+    with pytest.raises(AssertionError, match="NameError"):
+        rules_broken_by("undefined", Rule.SPLIT_TIE)
