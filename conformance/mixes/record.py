@@ -9,7 +9,8 @@ from unittest import mock
 
 import torch
 
-from conformance.mixes import everyday, isolation, null_driver, opinfo, verdicts
+from conformance import null_driver
+from conformance.mixes import everyday, isolation, opinfo, verdicts
 from conformance.mixes.trials import DEVICES, Trial, attempt, is_ok
 
 SUITES = {"everyday": everyday, "opinfo": opinfo}
@@ -26,7 +27,7 @@ def main() -> int:
     options = parser.parse_args()
     kind = options.kind
     if kind == "cuda":
-        if "libcuda.so.1" not in os.environ.get("LD_PRELOAD", ""):
+        if not null_driver.is_loaded():
             return null_driver.run_python(["-m", __spec__.name, *sys.argv[1:]])
         torch.backends.cuda.preferred_linalg_library("cusolver")
     package = "torch" if kind == "cuda" else "torch-xla"

@@ -20,15 +20,37 @@ _HOST_DEFINES = """
 """
 
 
-def run_python(arguments: list[str]) -> int:
+def is_loaded() -> bool:
+    """Whether this process runs on the null driver."""
+    return _SONAMES[0] in os.environ.get("LD_PRELOAD", "")
+
+
+def run_python(arguments: list[str], **card) -> int:
+    """Run Python on the null driver, and give its exit status. `card` is as for `environment`."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "LD_PRELOAD": " ".join(map(str, _build(Path(folder)))),
-            # Without the cache every tensor starts as zeros, whatever ran before it.
-            "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
             "USE_PYTORCH_KERNEL_CACHE": "0",
+            **environment(**card),
         }
         return subprocess.run([sys.executable, *arguments], env=os.environ | settings).returncode
+
+
+def environment(
+    capability: tuple[int, int] = (8, 0), capacity: int = 2**34, measures_memory: bool = False
+) -> dict[str, str]:
+    """The variables that describe the card. A process may change them until it first uses CUDA.
+
+    With `measures_memory`, the caching allocator is on and large copies are skipped, so that a job of any
+    size takes little real memory. Without it, every tensor starts as zeros, whatever ran before it.
+    """
+    return {
+        "NULL_DRIVER_MAJOR": str(capability[0]),
+        "NULL_DRIVER_MINOR": str(capability[1]),
+        "NULL_DRIVER_CAPACITY": str(capacity),
+        "NULL_DRIVER_LARGEST_COPY": str(2**16 if measures_memory else capacity),
+        **({} if measures_memory else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+    }
 
 
 def _build(folder: Path) -> list[Path]:

@@ -4,15 +4,26 @@
  * still happens, and that is where it looks at devices. null_driver.py adds a function that only reports
  * success for every other name that torch imports from CUDA's libraries.
  *
+ * The environment gives the card: see `environment` in null_driver.py.
+ *
  * Types are spelled as the ABI sees them wherever that saves a header. */
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include <driver_types.h>
 
 static __thread int current_device;
+static size_t bytes_in_use;
 static int succeed(void) { return 0; }
+static long setting(const char *name) { return atol(getenv(name)); }
+
+#define MAJOR setting("NULL_DRIVER_MAJOR")
+#define MINOR setting("NULL_DRIVER_MINOR")
+#define CAPACITY setting("NULL_DRIVER_CAPACITY")
+#define LARGEST_COPY setting("NULL_DRIVER_LARGEST_COPY")
+#define PAGE 4096
 
 #define GIVES(name, type, value) int name(type *out) { *out = (type)(value); return 0; }
 
@@ -39,7 +50,7 @@ int cuDevicePrimaryCtxGetState(int device, int *flags, int *active) { *flags = 0
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
   *out = (struct cudaDeviceProp){
-      .name = "null", .major = 8, .minor = 0, .totalGlobalMem = 1L << 34, .multiProcessorCount = 108,
+      .name = "null", .major = MAJOR, .minor = MINOR, .totalGlobalMem = CAPACITY, .multiProcessorCount = 108,
       .warpSize = 32, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
       .maxBlocksPerMultiProcessor = 32, .maxThreadsDim = {1024, 1024, 64},
       .maxGridSize = {2147483647, 65535, 65535}, .sharedMemPerBlock = 49152,
@@ -49,15 +60,17 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
 }
 
 int cudaDeviceGetAttribute(int *out, enum cudaDeviceAttr attribute, int device) {
-  *out = attribute == cudaDevAttrComputeCapabilityMajor   ? 8
-         : attribute == cudaDevAttrComputeCapabilityMinor ? 0
+  *out = attribute == cudaDevAttrComputeCapabilityMajor   ? MAJOR
+         : attribute == cudaDevAttrComputeCapabilityMinor ? MINOR
          : attribute == cudaDevAttrMultiProcessorCount    ? 108
                                                           : 65535;
   return 0;
 }
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *out) {
-  *out = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 80, .binaryVersion = 80};
+  int version = 10 * MAJOR + MINOR;
+  *out = (struct cudaFuncAttributes){
+      .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = version, .binaryVersion = version};
   return 0;
 }
 
@@ -68,16 +81,31 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **out, unsigned vers
   return 0;
 }
 
-/* Zeroed, so that what a kernel would have written reads the same in every run. Aligned as CUDA aligns it. */
-int cudaMalloc(void **out, size_t size) {
-  if (size > 1L << 28 || posix_memalign(out, 512, size)) return cudaErrorMemoryAllocation;
-  memset(*out, 0, size);
+/* Pages that read as zeros, and take no memory until they are written. The page before them holds their size. */
+static int map_pages(void **out, size_t size) {
+  char *start = mmap(0, PAGE + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) return cudaErrorMemoryAllocation;
+  *(size_t *)start = size;
+  *out = start + PAGE;
   return 0;
 }
-int cudaHostAlloc(void **out, size_t size) { return cudaMalloc(out, size); }
-int cudaFree(void *memory) { free(memory); return 0; }
-int cudaMemGetInfo(size_t *available, size_t *total) { *available = *total = 1L << 34; return 0; }
-int cudaMemcpy(void *to, const void *from, size_t size) { memmove(to, from, size); return 0; }
+
+int cudaMalloc(void **out, size_t size) {
+  if (bytes_in_use + size > CAPACITY || map_pages(out, size)) return cudaErrorMemoryAllocation;
+  __atomic_add_fetch(&bytes_in_use, size, __ATOMIC_RELAXED);
+  return 0;
+}
+
+int cudaFree(char *memory) {
+  if (!memory) return 0;
+  size_t size = *(size_t *)(memory - PAGE);
+  __atomic_sub_fetch(&bytes_in_use, size, __ATOMIC_RELAXED);
+  return munmap(memory - PAGE, PAGE + size);
+}
+
+int cudaHostAlloc(void **out, size_t size) { return map_pages(out, size); }
+int cudaMemGetInfo(size_t *available, size_t *total) { *total = CAPACITY; *available = *total - bytes_in_use; return 0; }
+int cudaMemcpy(void *to, const void *from, size_t size) { if (size <= LARGEST_COPY) memmove(to, from, size); return 0; }
 int cudaMemcpyAsync(void *to, const void *from, size_t size) { return cudaMemcpy(to, from, size); }
 int cudaPointerGetAttributes(struct cudaPointerAttributes *out) { memset(out, 0, sizeof *out); return 0; }
 
