@@ -45,7 +45,7 @@ class Replacement:
 
 @dataclass(slots=True)
 class History:
-    births: tuple[Creation, ...] = ()
+    creations: tuple[Creation, ...] = ()
     sources: tuple[weakref.ref[UntypedStorage], ...] = ()
     """The CPU storages that it was computed from, nearest first."""
     values: Values = Values.LOADED

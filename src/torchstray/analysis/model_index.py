@@ -23,13 +23,15 @@ class ModelIndex:
         self.tensors: list[Reference] = []
         self.modules: list[Reference] = []
         self.ignored: list[Reference] = []
-        for holding in Walk(root):
-            if not is_state(holding.value):
+        for reference in Walk(root):
+            if not is_state(reference.value):
                 continue
-            if holding.ignored or (not holding.registered and _is_scratch(holding)):
-                self.ignored.append(holding)
+            if reference.ignored or (not reference.registered and _is_scratch(reference)):
+                self.ignored.append(reference)
             else:
-                (self.tensors if issubclass(type(holding.value), Tensor) else self.modules).append(holding)
+                (self.tensors if issubclass(type(reference.value), Tensor) else self.modules).append(
+                    reference
+                )
 
     @property
     def name(self) -> str:
@@ -37,53 +39,59 @@ class ModelIndex:
 
     @cached_property
     def registered(self) -> list[Reference]:
-        return [holding for holding in self.tensors if holding.registered]
+        return [reference for reference in self.tensors if reference.registered]
 
     @cached_property
     def trained(self) -> frozenset[int]:
         """The ids of what `parameters()` gives an optimizer, which an override can widen."""
-        ids = {id(holding.value) for holding in self.registered if holding.slot is ReferenceKind.PARAMETER}
+        ids = {
+            id(reference.value) for reference in self.registered if reference.slot is ReferenceKind.PARAMETER
+        }
         if isinstance(self.root, nn.Module) and len(self.registered) < len(self.tensors):
-            for module in (holding.value for holding in self.modules if holding.registered):
+            for module in (reference.value for reference in self.modules if reference.registered):
                 if _lists_own_parameters(module):
                     ids.update(map(id, module.parameters()))
         return frozenset(ids)
 
     @cached_property
     def by_path(self) -> dict[str, Reference]:
-        return {holding.path: holding for holding in self.tensors}
+        return {reference.path: reference for reference in self.tensors}
 
     @cached_property
     def _by_memory(self) -> dict[int, list[Reference]]:
         found: dict[int, list[Reference]] = {}
-        for holding in self.tensors:
-            found.setdefault(id(memory_of(holding.value)), []).append(holding)
+        for reference in self.tensors:
+            found.setdefault(id(memory_of(reference.value)), []).append(reference)
         return found
 
-    def holding(self, memory: UntypedStorage | Tensor) -> list[Reference]:
+    def references_to(self, memory: UntypedStorage | Tensor) -> list[Reference]:
         """The references to any part of this memory, the registered ones first."""
         return self._by_memory.get(id(memory), [])
 
     def ignores(self, memory: UntypedStorage | Tensor) -> bool:
-        tensors = (holding.value for holding in self.ignored if isinstance(holding.value, Tensor))
+        tensors = (reference.value for reference in self.ignored if isinstance(reference.value, Tensor))
         return any(memory_of(tensor) is memory for tensor in tensors)
 
-    def twin_of(self, tensor: Tensor) -> Reference | None:
+    def registered_alias_of(self, tensor: Tensor) -> Reference | None:
         """A registered tensor with the same data."""
-        registered = itertools.takewhile(lambda other: other.registered, self.holding(memory_of(tensor)))
+        registered = itertools.takewhile(
+            lambda other: other.registered, self.references_to(memory_of(tensor))
+        )
         return next((other for other in registered if overlap(other.value, tensor)), None)
 
     def ties(self) -> Iterator[tuple[Reference, Reference]]:
         """Pairs of registered tensors with the same data."""
-        for holdings in self._by_memory.values():
+        for references in self._by_memory.values():
             distinct: list[Reference] = []
-            for holding in holdings if len(holdings) > 1 else ():
-                if not holding.registered:
+            for reference in references if len(references) > 1 else ():
+                if not reference.registered:
                     break
-                if first := next((other for other in distinct if overlap(other.value, holding.value)), None):
-                    yield first, holding
+                if first := next(
+                    (other for other in distinct if overlap(other.value, reference.value)), None
+                ):
+                    yield first, reference
                 else:
-                    distinct.append(holding)
+                    distinct.append(reference)
 
 
 def memory_of(tensor: Tensor) -> UntypedStorage | Tensor:
@@ -92,8 +100,8 @@ def memory_of(tensor: Tensor) -> UntypedStorage | Tensor:
     return tensor if storage is None else storage
 
 
-def _is_scratch(holding: Reference) -> bool:
-    for step in itertools.islice(holding.lineage(), 2):  # The attribute itself, or an item of it.
+def _is_scratch(reference: Reference) -> bool:
+    for step in itertools.islice(reference.lineage(), 2):  # The attribute itself, or an item of it.
         if (
             step.slot is ReferenceKind.ATTRIBUTE
             and step.parent

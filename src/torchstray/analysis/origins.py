@@ -53,38 +53,38 @@ class Origins:
             self._sources[kind] = source_of(kind)
         return self._sources[kind]
 
-    def of(self, holding: Reference, made: Tensor | None = None) -> Origin:
+    def of(self, reference: Reference, made: Tensor | None = None) -> Origin:
         """The nearest store in the user's code, else in a library, else the line that `made` came from."""
         site = site_of(made) if made is not None else None
         in_library = None
-        for holder, stores in self.stores_above(holding):
-            origin = self._choose(holder, stores, site, holder.value is holding.owner)
+        for holder, stores in self.stores_above(reference):
+            origin = self._choose(holder, stores, site, holder.value is reference.owner)
             if not origin.in_library:
                 return origin
             in_library = in_library or origin
-            if isinstance(holder.value, nn.Module) and not holding.registered:
+            if isinstance(holder.value, nn.Module) and not reference.registered:
                 break  # It is that library's stray, wherever the user put the module.
         if in_library is None or (
-            holding.registered and in_library.location and is_internal(in_library.location.file)
+            reference.registered and in_library.location and is_internal(in_library.location.file)
         ):
-            return Origin(site or self._set_from_outside(holding))
+            return Origin(site or self._set_from_outside(reference))
         return in_library
 
-    def _set_from_outside(self, holding: Reference) -> Location | None:
+    def _set_from_outside(self, reference: Reference) -> Location | None:
         """A line such as `model.mean = ...`, in the file of a class above it."""
-        if holding.attribute.slot is not ReferenceKind.ATTRIBUTE:
+        if reference.attribute.slot is not ReferenceKind.ATTRIBUTE:
             return None
-        target = rf"(?!self\.\w+$).+\.{re.escape(str(holding.attribute.key))}"
-        classes = (self.source_of(step.value) for step in holding.attribute.lineage())
+        target = rf"(?!self\.\w+$).+\.{re.escape(str(reference.attribute.key))}"
+        classes = (self.source_of(step.value) for step in reference.attribute.lineage())
         files = dict.fromkeys(location.file for each in classes for location, _ in each.methods.values())
         lines = (first_assignment(target, file) for file in files if not is_installed(file))
         return next(filter(None, lines), None)
 
-    def stores_above(self, holding: Reference) -> Iterator[tuple[Reference, list[Store]]]:
-        """For each object on the way to `holding`, nearest first, its statements that lead there."""
+    def stores_above(self, reference: Reference) -> Iterator[tuple[Reference, list[Store]]]:
+        """For each object on the way to `reference`, nearest first, its statements that lead there."""
         names: tuple[str, ...] = ()
         exact = False
-        for step in holding.lineage():
+        for step in reference.lineage():
             holder = step.parent
             if holder is None or step.slot in _UNNAMED_SLOTS or str(step.key).isdigit():
                 continue
@@ -95,7 +95,7 @@ class Origins:
             stores = [store for store in self._stores[key] if not exact or len(store.chain) == len(names)]
             if stores:
                 yield holder, stores
-            elif step is holding.attribute and step.slot not in REGISTERED_SLOTS:
+            elif step is reference.attribute and step.slot not in REGISTERED_SLOTS:
                 exact = True  # Code outside the class set it, and the line that made the module is not it.
 
     def _choose(

@@ -20,7 +20,7 @@ from torchstray.state.tags import site_of
 
 # A running total on the CPU has ever more ancestors, and memory must stay flat.
 _MOST_SOURCES = 8
-_MOST_BIRTHS = 4
+_MOST_CREATIONS = 4
 _FROM_DATA = frozenset({"from_numpy", "frombuffer", "from_file", "from_dlpack", "as_tensor", "asarray"})
 
 
@@ -30,21 +30,21 @@ class ProvenanceTracker(Observer):
     def __init__(self) -> None:
         self.moves = 0
 
-    def birth(self, operation: str, site: Location | None) -> Creation:
+    def record_creation(self, operation: str, site: Location | None) -> Creation:
         return Creation(site, operation, current_phase(), self.moves)
 
     def on_host_result(self, operation: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        if not outputs or history_of(outputs[0]).births:
+        if not outputs or history_of(outputs[0]).creations:
             return  # A download, which `on_transfer` has recorded.
         storages = [
             storage for tensor in inputs[:_MOST_SOURCES] if (storage := storage_of(tensor)) is not None
         ]
         parents = [history_in(storage) for storage in storages]
         if inputs:
-            births = _latest(birth for parent in parents for birth in parent.births)
+            creations = _latest(creation for parent in parents for creation in parent.creations)
             values = _inherited(operation, parents)
         else:
-            births = (self.birth(operation, site_of(outputs[0])),)
+            creations = (self.record_creation(operation, site_of(outputs[0])),)
             values = Values.LOADED if operation in _FROM_DATA else Values.INITIAL
         ancestors = [*storages, *(source for parent in parents for source in parent.live_sources)]
         sources = tuple(map(weakref.ref, {id(storage): storage for storage in ancestors}.values()))
@@ -52,16 +52,18 @@ class ProvenanceTracker(Observer):
             sources = (*sources[: _MOST_SOURCES // 2], *sources[-_MOST_SOURCES // 2 :])
         for output in outputs:
             history = history_of(output)
-            history.births, history.sources, history.values = births, sources, values
+            history.creations, history.sources, history.values = creations, sources, values
 
     def on_transfer(self, transfer: Transfer) -> None:
         source, result = history_of(transfer.source.tensor), history_of(transfer.result.tensor)
         result.values, result.replacement = source.values, source.replacement
         frame = caller_frame()
         if transfer.result.device.type == "cpu":
-            result.births = result.births or (self.birth("cpu", frame and location_of(frame)),)
+            result.creations = result.creations or (
+                self.record_creation("cpu", frame and location_of(frame)),
+            )
         else:
-            result.births = result.births or source.births
+            result.creations = result.creations or source.creations
             source.uploaded_at = frame and location_of(frame)
         if frame is not None and (line := _dropping_line(frame)):
             source.dropped_move = line
@@ -86,8 +88,8 @@ def _is_initialising() -> bool:
     return any(frame.f_code.co_filename == nn.init.__file__ for frame in frames())
 
 
-def _latest(births: Iterable[Creation]) -> tuple[Creation, ...]:
-    return tuple(dict.fromkeys(births))[-_MOST_BIRTHS:]
+def _latest(creations: Iterable[Creation]) -> tuple[Creation, ...]:
+    return tuple(dict.fromkeys(creations))[-_MOST_CREATIONS:]
 
 
 def _inherited(operation: str, parents: list[History]) -> Values:

@@ -28,19 +28,19 @@ class Stray:
 
     rule: Rule
     subject: Reference
-    holdings: tuple[Reference, ...]
+    references: tuple[Reference, ...]
     """Its tensors."""
     origin: Origin
     trainable: tuple[Tensor, ...] = ()
     """The leaves in or behind it that need gradients, and that `parameters()` does not give."""
-    twin: str | None = None
+    aliased_path: str | None = None
     """The registered tensor with which it shares memory, or did until a move."""
     derived_from: str | None = None
     """The parameter from which it was computed once."""
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [holding.value for holding in self.holdings]
+        return [reference.value for reference in self.references]
 
     @property
     def is_an_input(self) -> bool:
@@ -48,45 +48,43 @@ class Stray:
         return any(history_of(tensor).is_differentiated for tensor in self.tensors)
 
 
-def find_strays(inventory: ModelIndex) -> list[Stray]:
+def find_strays(model: ModelIndex) -> list[Stray]:
     """Whatever device they are on: this reads the model's structure alone."""
     groups: dict[Reference, list[Reference]] = {}
-    for holding in inventory.tensors:
-        if not holding.registered:
-            groups.setdefault(subject_of(holding), []).append(holding)
-    for holding in unregistered_dropout(inventory):
-        groups.setdefault(subject_of(holding), [])
-    return [classify(inventory, subject, holdings) for subject, holdings in groups.items()]
+    for reference in model.tensors:
+        if not reference.registered:
+            groups.setdefault(subject_of(reference), []).append(reference)
+    for reference in unregistered_dropout(model):
+        groups.setdefault(subject_of(reference), [])
+    return [classify(model, subject, references) for subject, references in groups.items()]
 
 
-def buffers_in_a_graph(inventory: ModelIndex) -> Iterator[Stray]:
+def buffers_in_a_graph(model: ModelIndex) -> Iterator[Stray]:
     """A move carries a buffer, but no optimizer trains it, nor does it follow a weight it came from."""
     with disable_torch_function():
-        buffers = [
-            h for h in inventory.registered if h.slot is ReferenceKind.BUFFER and h.value.requires_grad
-        ]
-    for holding in buffers:
-        stray = classify(inventory, holding, [holding])
-        if stray.twin is None and (stray.trainable or stray.derived_from):
+        buffers = [h for h in model.registered if h.slot is ReferenceKind.BUFFER and h.value.requires_grad]
+    for reference in buffers:
+        stray = classify(model, reference, [reference])
+        if stray.aliased_path is None and (stray.trainable or stray.derived_from):
             yield stray
 
 
-def stray_around(inventory: ModelIndex, holding: Reference) -> Stray:
+def stray_around(model: ModelIndex, reference: Reference) -> Stray:
     """The stray that one unregistered tensor is a part of."""
-    subject = subject_of(holding)
-    if subject is holding:
-        return classify(inventory, subject, [holding])
-    parts = [other for other in inventory.tensors if not other.registered and subject_of(other) is subject]
-    return classify(inventory, subject, parts)
+    subject = subject_of(reference)
+    if subject is reference:
+        return classify(model, subject, [reference])
+    parts = [other for other in model.tensors if not other.registered and subject_of(other) is subject]
+    return classify(model, subject, parts)
 
 
-def subject_of(holding: Reference) -> Reference:
-    """The thing to talk about: a hidden layer rather than its weight, a distribution rather than its mean."""
-    if holding.slot in REGISTERED_SLOTS:
-        return next(step for step in holding.lineage() if step.slot not in REGISTERED_SLOTS)
-    subject = holding
-    for step in holding.lineage():
-        if step is not holding and issubclass(type(step.value), nn.Module):
+def subject_of(reference: Reference) -> Reference:
+    """What a finding names: an unregistered layer and not its weight, a distribution and not its mean."""
+    if reference.slot in REGISTERED_SLOTS:
+        return next(step for step in reference.lineage() if step.slot not in REGISTERED_SLOTS)
+    subject = reference
+    for step in reference.lineage():
+        if step is not reference and issubclass(type(step.value), nn.Module):
             break
         if issubclass(type(step.value), _DISTRIBUTIONS):
             subject = step
@@ -103,13 +101,15 @@ def kind_of(subject: Reference) -> tuple[object, ...]:
     return type(subject.owner), subject.attribute.key, name
 
 
-def unregistered_dropout(inventory: ModelIndex) -> Iterator[Reference]:
+def unregistered_dropout(model: ModelIndex) -> Iterator[Reference]:
     """Layers that have no tensor to leave behind, and that `eval()` should reach."""
-    hidden = [holding for holding in inventory.modules if not holding.registered]
-    registered = {id(holding.value) for holding in inventory.modules if holding.registered} if hidden else ()
-    for holding in hidden:
-        if id(holding.value) not in registered and is_stochastic(holding.value):
-            yield holding
+    hidden = [reference for reference in model.modules if not reference.registered]
+    registered = (
+        {id(reference.value) for reference in model.modules if reference.registered} if hidden else ()
+    )
+    for reference in hidden:
+        if id(reference.value) not in registered and is_stochastic(reference.value):
+            yield reference
 
 
 def is_stochastic(module: nn.Module) -> bool:
@@ -117,26 +117,32 @@ def is_stochastic(module: nn.Module) -> bool:
     return any(name in type(module).__name__ for name in _SWITCHED_BY_EVAL) and vars(module).get("p") != 0
 
 
-def classify(inventory: ModelIndex, subject: Reference, holdings: list[Reference]) -> Stray:
-    tensors = [holding.value for holding in holdings]
-    origin = inventory.origins.of(subject, next(iter(tensors), None))
+def classify(model: ModelIndex, subject: Reference, references: list[Reference]) -> Stray:
+    tensors = [reference.value for reference in references]
+    origin = model.origins.of(subject, next(iter(tensors), None))
     is_module = isinstance(subject.value, nn.Module)
     was_computed = not is_module and (origin.is_updated or any(map(_made_by_a_call, tensors)))
     leaves = _leaves(tensors, was_computed)
-    registered = [source for leaf in leaves if (source := _as_parameter(inventory, leaf))]
-    twin = next(filter(None, (_twin_path(inventory, holding) for holding in holdings)), None)
+    registered = [source for leaf in leaves if (source := _as_parameter(model, leaf))]
+    aliased_path = next(filter(None, (_aliased_path(model, reference) for reference in references)), None)
     derived = [source for source in registered if not any(source.value is tensor for tensor in tensors)]
-    trainable = tuple(leaf for leaf in leaves if id(leaf) not in inventory.trained)
+    trainable = tuple(leaf for leaf in leaves if id(leaf) not in model.trained)
     if derived and not is_module:
         trainable = ()
-    rule = _rule(inventory, subject, origin, trainable, twin, bool(derived))
+    rule = _rule(model, subject, origin, trainable, aliased_path, bool(derived))
     return Stray(
-        rule, subject, tuple(holdings), origin, trainable, twin, derived[0].path if derived else None
+        rule,
+        subject,
+        tuple(references),
+        origin,
+        trainable,
+        aliased_path,
+        derived[0].path if derived else None,
     )
 
 
 def _made_by_a_call(tensor: Tensor) -> bool:
-    return any(birth.phase.is_computing for birth in history_of(tensor).births)
+    return any(creation.phase.is_computing for creation in history_of(tensor).creations)
 
 
 def _leaves(tensors: list[Tensor], was_computed: bool) -> list[Tensor]:
@@ -147,33 +153,39 @@ def _leaves(tensors: list[Tensor], was_computed: bool) -> list[Tensor]:
     return [leaf for tensor in wanted for leaf in Graph.behind([tensor], _LONGEST_DEMOTION).leaves]
 
 
-def _as_parameter(inventory: ModelIndex, leaf: Tensor) -> Reference | None:
-    if id(leaf) not in inventory.trained:
+def _as_parameter(model: ModelIndex, leaf: Tensor) -> Reference | None:
+    if id(leaf) not in model.trained:
         return None
-    return next((holding for holding in inventory.holding(memory_of(leaf)) if holding.value is leaf), None)
+    return next(
+        (reference for reference in model.references_to(memory_of(leaf)) if reference.value is leaf), None
+    )
 
 
-def _twin_path(inventory: ModelIndex, holding: Reference) -> str | None:
-    twin = inventory.twin_of(holding.value)
-    return twin.path if twin and twin is not holding else history_of(holding.value).alias_of
+def _aliased_path(model: ModelIndex, reference: Reference) -> str | None:
+    aliased_path = model.registered_alias_of(reference.value)
+    return (
+        aliased_path.path
+        if aliased_path and aliased_path is not reference
+        else history_of(reference.value).alias_of
+    )
 
 
 def _rule(
-    inventory: ModelIndex,
+    model: ModelIndex,
     subject: Reference,
     origin: Origin,
     trainable: tuple[Tensor, ...],
-    twin: str | None,
+    aliased_path: str | None,
     derived: bool,
 ) -> Rule:
     if not isinstance(subject.value, Tensor):
         return rule_for_holder(subject.value)
-    if twin is not None:
+    if aliased_path is not None:
         return Rule.STALE_ALIAS
     if trainable:
         is_as_written = trainable[0] is subject.value or subject.slot is ReferenceKind.BUFFER
         return Rule.UNREGISTERED_PARAMETER if is_as_written else Rule.DEMOTED_PARAMETER
-    if _is_moved_by_override(inventory, subject):
+    if _is_moved_by_override(model, subject):
         return Rule.BYPASSED_TO
     if derived or origin.is_cache or any(step.slot is ReferenceKind.MEMO for step in subject.lineage()):
         return Rule.STALE_CACHE
@@ -185,8 +197,8 @@ def rule_for_holder(subject: object) -> Rule:
     return Rule.UNREGISTERED_MODULE if isinstance(subject, nn.Module) else Rule.UNREGISTERED_DISTRIBUTION
 
 
-def _is_moved_by_override(inventory: ModelIndex, subject: Reference) -> bool:
+def _is_moved_by_override(model: ModelIndex, subject: Reference) -> bool:
     """Whether the owner's own `to` or `cuda` would have moved it, had the move gone through there."""
-    methods = inventory.origins.source_of(subject.owner).methods
+    methods = model.origins.source_of(subject.owner).methods
     name = str(subject.attribute.key)
     return any(reads_attribute(methods[method][1], name) for method in MOVE_METHODS if method in methods)

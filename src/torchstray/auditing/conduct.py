@@ -22,9 +22,9 @@ from torchstray.state.tags import device_of
 def new_weights(before: ModelIndex, evidence: Evidence) -> Iterator[Finding]:
     """The Parameters that the call made: to drop them, to replace the last call's, or to keep them."""
     for leaf in evidence.graph.leaves:
-        if not isinstance(leaf, nn.Parameter) or before.holding(memory_of(leaf)):
+        if not isinstance(leaf, nn.Parameter) or before.references_to(memory_of(leaf)):
             continue
-        path = next((holding.path for holding in evidence.model.holding(memory_of(leaf))), None)
+        path = next((holding.path for holding in evidence.model.references_to(memory_of(leaf))), None)
         replacement, birth = history_of(leaf).replacement, _birth_in_call(leaf, evidence)
         if path in before.by_path:
             if replacement and not replacement.by_move:
@@ -37,9 +37,9 @@ def new_weights(before: ModelIndex, evidence: Evidence) -> Iterator[Finding]:
 
 def _birth_in_call(weight: Tensor, evidence: Evidence) -> Creation | None:
     history = history_of(weight)
-    if history.values is not Values.INITIAL or not history.births:
+    if history.values is not Values.INITIAL or not history.creations:
         return evidence.usage.birth_of(weight)
-    return history.births[0] if history.births[0].phase.is_computing else None
+    return history.creations[0] if history.creations[0].phase.is_computing else None
 
 
 def wrong_dtypes(evidence: Evidence) -> Iterator[Finding]:

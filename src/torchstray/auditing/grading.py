@@ -47,7 +47,7 @@ def _harm(stray: Stray, evidence: Evidence) -> Finding | None:
     is_used = (
         any(map(evidence.graph.reaches, stray.tensors)) if stray.subject.registered else stray in usage.read
     )
-    if stray.derived_from and is_used and not stray.twin:
+    if stray.derived_from and is_used and not stray.aliased_path:
         return untrained.outdated(stray)
     if stray in usage.clashes:
         fate = f"keeps its dtype when {evidence.model.name} is cast to {dtype}"
@@ -61,7 +61,7 @@ def _harm(stray: Stray, evidence: Evidence) -> Finding | None:
 
 def _risk(stray: Stray, evidence: Evidence) -> Finding | None:
     request = evidence.request
-    if not stray.holdings:
+    if not stray.references:
         return finding_for(stray, Severity.WARNING, NOT_SWITCHED)
     if stray.origin.is_cache or not _was_left(stray, evidence):
         return None  # A cache that did no harm is refreshed, or keyed by device.
@@ -69,7 +69,7 @@ def _risk(stray: Stray, evidence: Evidence) -> Finding | None:
     if all(device_of(tensor) == request.device for tensor in stray.tensors):
         return finding_for(stray, Severity.WARNING, fate)
     if stray not in evidence.usage.read:
-        if not any(evidence.model.holding(memory_of(tensor)) for tensor in stray.tensors):
+        if not any(evidence.model.references_to(memory_of(tensor)) for tensor in stray.tensors):
             return None  # The call put something else in its place, as a hook that keeps an output does.
         return finding_for(stray, Severity.WARNING, f"{fate}; this call did not use it")
     use = (

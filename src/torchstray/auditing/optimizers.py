@@ -48,7 +48,7 @@ def judge_weights(
             for tensor in tensors_in(optimizer)
             if id(tensor) not in known and isinstance(tensor, nn.Parameter)
         }
-    for unheld in untrained.unheld_parts(inventory, fed, held) if request.optimizers else ():
+    for unheld in untrained.unoptimized_parts(inventory, fed, held) if request.optimizers else ():
         replacement = history_of(unheld.weights[0].value).replacement
         is_initial = any(weight.path in initial for weight in unheld.weights)
         if replacement and replacement.old in held:

@@ -15,7 +15,7 @@ from torchstray.compat.parameters import can_take_data
 from torchstray.compat.patching import Patch, patched
 from torchstray.devices.backend import backend_named
 from torchstray.diagnose.findings import first_line
-from torchstray.diagnose.splits import SharedPair, links_in
+from torchstray.diagnose.splits import SharedPair, shared_pairs
 from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.snapshot import references_preserved
 from torchstray.state.tags import device_of
@@ -57,7 +57,7 @@ def _by_the_rules(request: Request, inventory: ModelIndex) -> Prediction:
         first, second = inventory.by_path[link.first].value, inventory.by_path[link.second].value
         return first is second and id(first) in kept
 
-    splits = [link for link in links_in(inventory) if not survives(link)]
+    splits = [link for link in shared_pairs(inventory) if not survives(link)]
     return Prediction(lambda holding: holding.registered or id(holding.value) in kept, splits, replaces)
 
 
@@ -76,7 +76,7 @@ def _by_dry_run(request: Request, inventory: ModelIndex) -> Prediction:
         carries=lambda holding: copies.get(holding.path, True) is not None,
         splits=[
             link
-            for link in links_in(inventory)
+            for link in shared_pairs(inventory)
             if link.first in copies
             and link.second in copies
             and copies[link.first] is not copies[link.second]

@@ -154,7 +154,7 @@ class _TrialRun(Observer):
             evidence = Evidence(request, after, before, usage, outputs, graph, held_by(request))
             self.findings += filter(None, (grade(stray, evidence) for stray in strays))
             self.findings += [*new_weights(moved, evidence), *wrong_dtypes(evidence)]
-            if not self._diagnosis.ledger:
+            if not self._diagnosis.finding_set:
                 self.findings += outputs_on_host(evidence, self._diagnosis)
             self.findings += judge_weights(request, after, set(map(id, graph.leaves)), self._initial)
         if request.trains:

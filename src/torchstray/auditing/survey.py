@@ -51,7 +51,7 @@ def survey(request: Request, inventory: ModelIndex) -> Report:
 def _grade(
     request: Request, inventory: ModelIndex, prediction: Prediction, stray: Stray, held: set[int]
 ) -> tuple[Severity, str] | None:
-    left = [holding.value for holding in stray.holdings if not prediction.carries(holding)]
+    left = [holding.value for holding in stray.references if not prediction.carries(holding)]
     if stray.subject.registered:
         is_untrained = any(id(leaf) not in held for leaf in stray.trainable)
         return (Severity.ERROR, "is not in `parameters()`, so it is never trained") if is_untrained else None
@@ -59,7 +59,7 @@ def _grade(
         if left or not all(id(leaf) in held for leaf in stray.trainable):
             return Severity.ERROR, "is not in `parameters()`, so it is never trained or saved"
         return Severity.WARNING, NOT_SAVED
-    if not stray.holdings:
+    if not stray.references:
         return Severity.WARNING, NOT_SWITCHED
     if not left:
         return _registered_by_hand(request, stray)
@@ -81,9 +81,9 @@ def left_behind(request: Request, inventory: ModelIndex, stray: Stray) -> str:
 
 
 def _registered_by_hand(request: Request, stray: Stray) -> tuple[Severity, str] | None:
-    if stray.rule is not Rule.UNREGISTERED_MODULE or stray.twin is None:
+    if stray.rule is not Rule.UNREGISTERED_MODULE or stray.aliased_path is None:
         return None
-    fate = f"is no child, and its weights are registered by hand as `{stray.twin}`"
+    fate = f"is no child, and its weights are registered by hand as `{stray.aliased_path}`"
     if backend_named(request.device.type).replaces_parameters:
         return Severity.ERROR, f"{fate}; a move to XLA separates the two, so it never trains"
     return Severity.WARNING, f"{fate}; that works on CUDA, but never trains on XLA"

@@ -20,11 +20,11 @@ class Diagnosis:
     """Explains each mismatch of the simulation that it observes."""
 
     def __init__(self) -> None:
-        self.ledger = FindingSet()
+        self.finding_set = FindingSet()
         self.live_objects = LiveObjects()
         self.provenance_tracker = ProvenanceTracker()
         self.moves = MoveWatch(self.provenance_tracker)
-        self.blame = Blame(self.live_objects, self.moves, self.ledger)
+        self.blame = Blame(self.live_objects, self.moves, self.finding_set)
         self.observers: list[Observer] = [self.provenance_tracker, self.blame]
 
     @contextmanager
@@ -36,7 +36,7 @@ class Diagnosis:
         """What is known now. Call it before the simulation ends, while tensors still have their devices."""
         with contained("taking a last look at the models"):
             self.moves.review()
-        return list(FindingSet([*self.ledger, *self.moves.findings()]))
+        return list(FindingSet([*self.finding_set, *self.moves.findings()]))
 
 
 class FullDiagnosis(Diagnosis):
@@ -53,7 +53,7 @@ class FullDiagnosis(Diagnosis):
             super().installed(),
             self.training.installed(),
             Registrations(self.provenance_tracker, self.training.note_change).installed(),
-            UnfilledWatch(self.ledger).installed(),
+            UnfilledWatch(self.finding_set).installed(),
         ):
             yield
 

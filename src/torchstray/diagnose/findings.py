@@ -32,7 +32,7 @@ _DETAILS = {
     ),
     Rule.UNREGISTERED_DISTRIBUTION: f"{_CARRIES} A distribution is none of them, and has no `.to()`.",
     Rule.STALE_ALIAS: (
-        "It starts as the same data as `{twin}`. A move gives the registered name new data, "
+        "It starts as the same data as `{aliased_path}`. A move gives the registered name new data, "
         "and this reference keeps the old."
     ),
     Rule.STALE_CACHE: (
@@ -56,14 +56,14 @@ def finding_at(location: Location | None, **fields: Any) -> Finding:
     return Finding(file=file, line=line, cell=cell, **fields)
 
 
-def finding_for(stray: Stray, severity: Severity, fate: str, **evidence: Any) -> Finding:
-    """`fate` finishes a sentence that starts with the stray's name. `evidence` is `used_at` and `raises`."""
+def finding_for(stray: Stray, severity: Severity, message_tail: str, **evidence: Any) -> Finding:
+    """Word a finding: the stray's name, then `message_tail`. `evidence` is `used_at` and `raises`."""
     path = stray.subject.path
     return finding_at(
         stray.origin.location,
         rule=stray.rule,
         severity=severity,
-        message=f"`{path}` {fate}",
+        message=f"`{path}` {message_tail}",
         path=path,
         detail=_detail(stray),
         help=remedy_for(stray),
@@ -72,7 +72,7 @@ def finding_for(stray: Stray, severity: Severity, fate: str, **evidence: Any) ->
 
 
 def _detail(stray: Stray) -> str:
-    detail = _DETAILS[stray.rule].format(twin=stray.twin)
+    detail = _DETAILS[stray.rule].format(aliased_path=stray.aliased_path)
     derived = _DERIVED.format(source=stray.derived_from)
     with disable_torch_function():
         in_graph = any(tensor.requires_grad for tensor in stray.tensors)
@@ -91,7 +91,7 @@ def _detail(stray: Stray) -> str:
             return f"{detail} Its tensors need gradients, so they should be Parameters."
         case Rule.UNREGISTERED_DISTRIBUTION:
             return f"{detail} Its tensors need no gradient, so they should be buffers."
-        case Rule.UNREGISTERED_MODULE if not stray.holdings:
+        case Rule.UNREGISTERED_MODULE if not stray.references:
             return "A layer that is no child is missed by `eval()`, so this one stays random at inference."
     return detail
 

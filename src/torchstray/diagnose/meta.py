@@ -11,24 +11,24 @@ from torchstray.rules import Rule
 from torchstray.state.holding import Reference, ReferenceKind
 
 
-def on_meta(inventory: ModelIndex) -> list[Reference]:
+def on_meta(model: ModelIndex) -> list[Reference]:
     with disable_torch_function():
-        return [holding for holding in inventory.tensors if holding.value.is_meta]
+        return [reference for reference in model.tensors if reference.value.is_meta]
 
 
-def left_on_meta(inventory: ModelIndex, moved_at: Location | None, error: Exception | None) -> list[Finding]:
+def left_on_meta(model: ModelIndex, moved_at: Location | None, error: Exception | None) -> list[Finding]:
     """Why a move of this model fails, if the cause is registered state on `meta`."""
-    empty = [holding for holding in on_meta(inventory) if holding.registered]
+    empty = [reference for reference in on_meta(model) if reference.registered]
     evidence: dict[str, Any] = {"used_at": moved_at, "raises": error and first_line(error)}
-    if not empty or len(empty) < len(inventory.registered):
-        fate = "is still on meta, where it has no values to move"
-        return [leftover(inventory, holding, fate, **evidence) for holding in empty]
+    if not empty or len(empty) < len(model.registered):
+        message_tail = "is still on meta, where it has no values to move"
+        return [leftover(model, reference, message_tail, **evidence) for reference in empty]
     return [
         finding_at(
             moved_at,
             rule=Rule.META_LEFTOVER,
             severity=Severity.ERROR,
-            message=f"{inventory.name} is still on meta, and has no values to move",
+            message=f"{model.name} is still on meta, and has no values to move",
             detail="`load_state_dict` copies nothing into a tensor on meta, unless it is told to assign.",
             help="model.load_state_dict(state, assign=True)  # or to_empty(device=...), and then fill it",
             **evidence,
@@ -37,24 +37,32 @@ def left_on_meta(inventory: ModelIndex, moved_at: Location | None, error: Except
 
 
 def leftover(
-    inventory: ModelIndex, holding: Reference, fate: str, severity: Severity = Severity.ERROR, **evidence: Any
+    model: ModelIndex,
+    reference: Reference,
+    message_tail: str,
+    severity: Severity = Severity.ERROR,
+    **evidence: Any,
 ) -> Finding:
-    owner = holding.owner
-    if not holding.registered:
+    owner = reference.owner
+    if not reference.registered:
         detail = "It is a plain attribute, so neither `to_empty` nor a checkpoint reaches it."
-    elif holding.slot is ReferenceKind.BUFFER and owner is not None and not is_persistent(owner, holding.key):
+    elif (
+        reference.slot is ReferenceKind.BUFFER
+        and owner is not None
+        and not is_persistent(owner, reference.key)
+    ):
         detail = (
             "It is a non-persistent buffer, so no checkpoint holds it, and loading one leaves it as it was."
         )
     else:
         detail = "No checkpoint that was loaded had this key, and nothing else gave it values."
     return finding_at(
-        inventory.origins.of(holding, holding.value).location or evidence.get("used_at"),
+        model.origins.of(reference, reference.value).location or evidence.get("used_at"),
         rule=Rule.META_LEFTOVER,
         severity=severity,
-        message=f"`{holding.path}` {fate}",
-        path=holding.path,
+        message=f"`{reference.path}` {message_tail}",
+        path=reference.path,
         detail=detail,
-        help=f"{as_code('model', holding.path)} = ...  # compute it again, once the model has left meta",
+        help=f"{as_code('model', reference.path)} = ...  # compute it again, once the model has left meta",
         **evidence,
     )

@@ -144,7 +144,9 @@ def _distribution(words: _Wording) -> str:
     lifter = _LiftTensors(words.name)
     value = ast.unparse(_rewritten(call, lifter) or call)
     if not lifter.lifted:
-        return _computed_at_each_use(words) if words.stray.derived_from or words.stray.twin else _REPAIR
+        return (
+            _computed_at_each_use(words) if words.stray.derived_from or words.stray.aliased_path else _REPAIR
+        )
     wrap = "Parameter({})" if words.stray.trainable else "Buffer({}, persistent=False)"
     lines = [
         f"self.{name} = {words.nn}.{wrap.format(ast.unparse(part))}" for name, part in lifter.lifted.items()
@@ -154,15 +156,19 @@ def _distribution(words: _Wording) -> str:
 
 def _alias(words: _Wording) -> str:
     name, holder = words.name, words.attribute.parent
-    twin = (words.stray.twin or "").removeprefix(f"{holder.path}." if holder else "")
+    aliased_path = (words.stray.aliased_path or "").removeprefix(f"{holder.path}." if holder else "")
     if not words.is_direct:
-        return f"self.{twin}  # read it by this name at each use, not through `{name}`"
+        return f"self.{aliased_path}  # read it by this name at each use, not through `{name}`"
     view = ast.unparse(words.expression) if words.expression else ""
-    if view.startswith("self.") and view != f"self.{twin}" and twin.rpartition(".")[2] in view:
+    if (
+        view.startswith("self.")
+        and view != f"self.{aliased_path}"
+        and aliased_path.rpartition(".")[2] in view
+    ):
         return _computed_at_each_use(words)
     return (
-        f"@property\ndef {name}(self):\n    return self.{twin}\n\n"
-        f"@{name}.setter\ndef {name}(self, value):\n    self.{twin} = value"
+        f"@property\ndef {name}(self):\n    return self.{aliased_path}\n\n"
+        f"@{name}.setter\ndef {name}(self, value):\n    self.{aliased_path} = value"
     )
 
 

@@ -41,40 +41,42 @@ class SharedPair:
         expected = self.view.taken_from(first) if self.view else None if self.is_view else first
         return expected is not None and equal_values(expected, second) is False
 
-    def ends(self, inventory: ModelIndex) -> tuple[Reference, Reference] | None:
-        first, second = inventory.by_path.get(self.first), inventory.by_path.get(self.second)
+    def ends(self, model: ModelIndex) -> tuple[Reference, Reference] | None:
+        first, second = model.by_path.get(self.first), model.by_path.get(self.second)
         return (first, second) if first and second else None
 
-    def is_split(self, inventory: ModelIndex) -> bool:
-        ends = self.ends(inventory)
+    def is_split(self, model: ModelIndex) -> bool:
+        ends = self.ends(model)
         return ends is not None and not overlap(ends[0].value, ends[1].value)
 
 
-def links_in(inventory: ModelIndex) -> list[SharedPair]:
-    pairs = list(inventory.ties())
-    for holding in inventory.tensors:
-        # The weights of a hidden layer are the optimizer watch's business.
-        if holding.slot not in REGISTERED_SLOTS and (twin := inventory.twin_of(holding.value)):
-            pairs.append((twin, holding))
+def shared_pairs(model: ModelIndex) -> list[SharedPair]:
+    pairs = list(model.ties())
+    for reference in model.tensors:
+        # The weights of an unregistered layer are the optimizer watch's business.
+        if reference.slot not in REGISTERED_SLOTS and (
+            aliased_path := model.registered_alias_of(reference.value)
+        ):
+            pairs.append((aliased_path, reference))
     return [SharedPair.between(first, second) for first, second in pairs]
 
 
 def split_finding(
-    inventory: ModelIndex, link: SharedPair, move: str, moved_at: Location | None = None
+    model: ModelIndex, pair: SharedPair, move: str, moved_at: Location | None = None
 ) -> Finding | None:
-    """For a link that `move` separates. `move` is words such as "the move at train.py:27"."""
-    ends = link.ends(inventory)
+    """For a pair that `move` separates. `move` is words such as "the move at train.py:27"."""
+    ends = pair.ends(model)
     if ends is None:
         return None
     first, second = ends
     with disable_torch_function():
         trains = first.value.requires_grad, second.value.requires_grad
-    differ = link.values_differ(first.value, second.value)
+    differ = pair.values_differ(first.value, second.value)
     outcome = ", and their values now differ" * differ
     if second.registered:
-        tie = _split_tie(inventory, first, second, f"{move}{outcome}", differ or any(trains), moved_at)
-        return tie and replace(tie, help=_tied_again(link, first, second))
-    stray = replace(stray_around(inventory, second), twin=link.first)
+        tie = _split_tie(model, first, second, f"{move}{outcome}", differ or any(trains), moved_at)
+        return tie and replace(tie, help=_tied_again(pair, first, second))
+    stray = replace(stray_around(model, second), aliased_path=pair.first)
     if stray.origin.is_cache:
         return None  # A stored input or output, which the next call replaces.
     harmful = differ or all(trains)
@@ -82,10 +84,10 @@ def split_finding(
         return None
     if stray.subject is second:
         stray = replace(stray, rule=Rule.STALE_ALIAS)
-    fate = f"is split from `{link.first}` by {move}{outcome}"
+    message_tail = f"is split from `{pair.first}` by {move}{outcome}"
     if _is_never_used(stray, moved_at):
-        return finding_for(stray, Severity.NOTE, f"{fate}; only the constructor uses it")
-    return finding_for(stray, Severity.ERROR if harmful else Severity.WARNING, fate)
+        return finding_for(stray, Severity.NOTE, f"{message_tail}; only the constructor uses it")
+    return finding_for(stray, Severity.ERROR if harmful else Severity.WARNING, message_tail)
 
 
 def _is_never_used(stray: Stray, moved_at: Location | None) -> bool:
@@ -99,14 +101,14 @@ def _is_never_used(stray: Stray, moved_at: Location | None) -> bool:
 
 
 def _split_tie(
-    inventory: ModelIndex,
+    model: ModelIndex,
     first: Reference,
     second: Reference,
     cause: str,
     harmful: bool,
     moved_at: Location | None,
 ) -> Finding | None:
-    origin = _tie_origin(inventory, first, second, moved_at)
+    origin = _tie_origin(model, first, second, moved_at)
     if origin.in_library and not harmful:
         return None
     if ReferenceKind.PARAMETER in (first.slot, second.slot):
@@ -128,27 +130,25 @@ def _split_tie(
     )
 
 
-def _tied_again(link: SharedPair, first: Reference, second: Reference) -> str:
+def _tied_again(pair: SharedPair, first: Reference, second: Reference) -> str:
     source, follower = (
         (second, first) if second.slot is ReferenceKind.PARAMETER is not first.slot else (first, second)
     )
     source_code, follower_code = as_code("model", source.path), as_code("model", follower.path)
-    if link.is_view:
+    if pair.is_view:
         return f"{source_code}  # slice or transpose this at each use, and drop `{follower.path}`"
     data = "" if source.slot is follower.slot else ".data"
     return f"{follower_code} = {source_code}{data}  # after the move, and before the optimizer is built"
 
 
-def _tie_origin(
-    inventory: ModelIndex, first: Reference, second: Reference, moved_at: Location | None
-) -> Origin:
+def _tie_origin(model: ModelIndex, first: Reference, second: Reference, moved_at: Location | None) -> Origin:
     """The statement that sets one end and mentions the other, in a class or beside the move."""
     for end, other in ((second, first), (first, second)):
         names = [str(step.key) for step in other.lineage() if step.parent is not None]
-        for holder, stores in inventory.origins.stores_above(end):
+        for holder, stores in model.origins.stores_above(end):
             name = next((str(step.key) for step in other.lineage() if step.parent is holder), names[-1])
             if store := next((store for store in stores if reads_attribute(store.value, name)), None):
                 return Origin(store.location)
         if moved_at and (tied_at := assignments_to(end.path, moved_at.file)):
             return Origin(tied_at[-1])
-    return inventory.origins.of(second, second.value)
+    return model.origins.of(second, second.value)

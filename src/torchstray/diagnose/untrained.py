@@ -30,7 +30,7 @@ _LEAF_ON_DEVICE = "tensor = tensor.detach().to(device).requires_grad_()"
 class UnoptimizedPart:
     """The largest part of a model of which no optimizer holds any weight, and those that got gradients."""
 
-    inventory: ModelIndex
+    model: ModelIndex
     part: Reference
     weights: tuple[Reference, ...]
     built_at: Location | None = None
@@ -40,30 +40,36 @@ class UnoptimizedPart:
         if self.part.parent:
             return f"`{self.part.path}`"
         return (
-            f"the {self.inventory.name} from {format_location(self.built_at)}"
+            f"the {self.model.name} from {format_location(self.built_at)}"
             if self.built_at
-            else self.inventory.name
+            else self.model.name
         )
 
 
-def unheld_parts(
-    inventory: ModelIndex, fed: Collection[int], held: Collection[int]
+def unoptimized_parts(
+    model: ModelIndex, with_grad: Collection[int], held: Collection[int]
 ) -> Iterator[UnoptimizedPart]:
-    """`fed` and `held` are the ids of the tensors that got gradients, and of those in optimizers."""
-    parameters = [holding for holding in inventory.registered if holding.slot is ReferenceKind.PARAMETER]
-    loose = [holding for holding in parameters if id(holding.value) in fed and id(holding.value) not in held]
-    partly_held = {step for holding in parameters if id(holding.value) in held for step in holding.lineage()}
+    """`with_grad` and `held` are the ids of the tensors that got gradients, and of those in optimizers."""
+    parameters = [reference for reference in model.registered if reference.slot is ReferenceKind.PARAMETER]
+    loose = [
+        reference
+        for reference in parameters
+        if id(reference.value) in with_grad and id(reference.value) not in held
+    ]
+    partly_held = {
+        step for reference in parameters if id(reference.value) in held for step in reference.lineage()
+    }
     parts: dict[Reference, list[Reference]] = {}
-    for holding in loose:
-        part = [step for step in holding.lineage() if step not in partly_held][-1]
-        parts.setdefault(part, []).append(holding)
-    return (UnoptimizedPart(inventory, part, tuple(weights)) for part, weights in parts.items())
+    for reference in loose:
+        part = [step for step in reference.lineage() if step not in partly_held][-1]
+        parts.setdefault(part, []).append(reference)
+    return (UnoptimizedPart(model, part, tuple(weights)) for part, weights in parts.items())
 
 
-def untrained(unheld: UnoptimizedPart, is_initial: bool, optimizer: Location | None) -> Finding:
+def untrained(unoptimized: UnoptimizedPart, is_initial: bool, optimizer: Location | None) -> Finding:
     """It is normal to leave loaded weights alone, as in fine-tuning or a perceptual loss."""
-    target = as_code("model", unheld.part.path)
-    weights = f"[{target}]" if isinstance(unheld.part.value, Tensor) else f"{target}.parameters()"
+    target = as_code("model", unoptimized.part.path)
+    weights = f"[{target}]" if isinstance(unoptimized.part.value, Tensor) else f"{target}.parameters()"
     freeze = f"{target}.requires_grad_(False)"
     if is_initial:
         detail = "It keeps its random initial values while the rest of the model trains around it."
@@ -72,45 +78,45 @@ def untrained(unheld: UnoptimizedPart, is_initial: bool, optimizer: Location | N
         detail = "That may well be meant. If so, freezing it saves the work and the memory of its gradients."
         remedy = freeze
     return finding_at(
-        optimizer or unheld.inventory.origins.of(unheld.part).location,
+        optimizer or unoptimized.model.origins.of(unoptimized.part).location,
         rule=Rule.UNTRAINED_PARAMETER,
         severity=Severity.ERROR if is_initial else Severity.NOTE,
-        message=f"{unheld.name} gets gradients, but no optimizer holds it",
-        path=unheld.part.path or None,
+        message=f"{unoptimized.name} gets gradients, but no optimizer holds it",
+        path=unoptimized.part.path or None,
         detail=detail,
         help=remedy,
     )
 
 
-def replaced(unheld: UnoptimizedPart, replacement: Replacement, optimizer: Location | None) -> Finding:
+def replaced(unoptimized: UnoptimizedPart, replacement: Replacement, optimizer: Location | None) -> Finding:
     if replacement.by_move:
         why = "On XLA, and to or from meta, a move puts new Parameter objects into the model."
     else:
         why = "An optimizer keeps the Parameter objects that it was given, and knows nothing of the model."
     return _stale(
-        unheld,
+        unoptimized,
         (optimizer if replacement.by_move else None) or replacement.site,
-        cause(unheld.weights[0], replacement),
+        cause(unoptimized.weights[0], replacement),
         f"{why} The old ones get no gradient, so its steps change nothing there.",
     )
 
 
-def forgotten(unheld: UnoptimizedPart, optimizer: Location | None) -> Finding:
+def forgotten(unoptimized: UnoptimizedPart, optimizer: Location | None) -> Finding:
     return _stale(
-        unheld,
+        unoptimized,
         optimizer,
-        f"the optimizer holds only parameters that get no gradient, and none of {unheld.name}",
+        f"the optimizer holds only parameters that get no gradient, and none of {unoptimized.name}",
         "It was built for another copy of the model, or for parameters that were replaced since.",
     )
 
 
-def _stale(unheld: UnoptimizedPart, location: Location | None, message: str, detail: str) -> Finding:
+def _stale(unoptimized: UnoptimizedPart, location: Location | None, message: str, detail: str) -> Finding:
     return finding_at(
-        location or unheld.inventory.origins.of(unheld.weights[0]).location,
+        location or unoptimized.model.origins.of(unoptimized.weights[0]).location,
         rule=Rule.STALE_OPTIMIZER,
         severity=Severity.ERROR,
         message=message,
-        path=unheld.weights[0].path,
+        path=unoptimized.weights[0].path,
         detail=detail,
         help="optimizer = Optimizer(model.parameters(), ...)  # build it after the model's last change",
     )
@@ -123,32 +129,38 @@ def cause(weight: Reference, replacement: Replacement) -> str:
 
 
 def untrained_stray(stray: Stray, held: Collection[int]) -> Finding:
-    for holding in stray.holdings:
-        replacement = history_of(holding.value).replacement
+    for reference in stray.references:
+        replacement = history_of(reference.value).replacement
         if replacement is not None and replacement.old in held:
-            fate = f"is never trained: {cause(holding, replacement)}"
-            return finding_for(stray, Severity.ERROR, fate)
+            message_tail = f"is never trained: {cause(reference, replacement)}"
+            return finding_for(stray, Severity.ERROR, message_tail)
     was_loaded = stray.rule is Rule.UNREGISTERED_MODULE and all(
         history_of(leaf).values is Values.LOADED for leaf in stray.trainable
     )
     return finding_for(stray, Severity.WARNING if was_loaded else Severity.ERROR, NEVER_TRAINED)
 
 
-def hidden_weights(models: list[ModelIndex], used_at: Location | None, error: Exception) -> Iterator[Finding]:
+def unregistered_weights(
+    models: list[ModelIndex], used_at: Location | None, error: Exception
+) -> Iterator[Finding]:
     """Why `parameters()` gave an optimizer nothing."""
-    fate = "is not in `parameters()`, so the optimizer is given nothing to train"
+    message_tail = "is not in `parameters()`, so the optimizer is given nothing to train"
     for model in models:
         if not any(
-            holding.value.requires_grad for holding in model.registered if id(holding.value) in model.trained
+            reference.value.requires_grad
+            for reference in model.registered
+            if id(reference.value) in model.trained
         ):
             for stray in (*find_strays(model), *buffers_in_a_graph(model)):
                 if stray.trainable:
-                    yield finding_for(stray, Severity.ERROR, fate, used_at=used_at, raises=first_line(error))
+                    yield finding_for(
+                        stray, Severity.ERROR, message_tail, used_at=used_at, raises=first_line(error)
+                    )
 
 
 def outdated(stray: Stray) -> Finding:
-    fate = f"was computed once from `{stray.derived_from}`, and is used as if it were current"
-    return finding_for(stray, Severity.ERROR, fate)
+    message_tail = f"was computed once from `{stray.derived_from}`, and is used as if it were current"
+    return finding_for(stray, Severity.ERROR, message_tail)
 
 
 def built_in_forward(site: Location | None, **evidence: object) -> Finding:
@@ -208,13 +220,13 @@ def _layer_call_at(site: Location | None) -> str:
 
 
 def state_left_behind(
-    location: Location | None, severity: Severity, fate: str, **evidence: object
+    location: Location | None, severity: Severity, message_tail: str, **evidence: object
 ) -> Finding:
     return finding_at(
         location,
         rule=Rule.STALE_OPTIMIZER,
         severity=severity,
-        message=f"the optimizer's state {fate}",
+        message=f"the optimizer's state {message_tail}",
         detail="Moving a model does not move the running averages that an optimizer keeps for it.",
         help="optimizer.load_state_dict(optimizer.state_dict())  # after the move: it follows the parameters",
         **evidence,

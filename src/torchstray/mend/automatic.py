@@ -122,7 +122,7 @@ class _Mender:
 
 
 def _can_be_mended(stray: Stray) -> bool:
-    return stray.derived_from is None or stray.twin is not None
+    return stray.derived_from is None or stray.aliased_path is not None
 
 
 def _was_left(stray: Stray) -> bool:
@@ -133,5 +133,7 @@ def _was_left(stray: Stray) -> bool:
 
 
 def _note_for(stray: Stray) -> Finding:
-    finding = finding_for(stray, Severity.NOTE, _FATES.get(stray.rule, _CARRIED).format(twin=stray.twin))
+    finding = finding_for(
+        stray, Severity.NOTE, _FATES.get(stray.rule, _CARRIED).format(twin=stray.aliased_path)
+    )
     return replace(finding, detail="The repair lasts for this run only. The source is unchanged.")

@@ -93,7 +93,7 @@ def _blame(
     mismatch = Mismatch(error, operation, operands, operands, scene.target)
     case = MismatchContext(mismatch, stack, diagnosis.live_objects, diagnosis.moves)
     case.source = scene.source
-    case.births += [b for b in layers or births_of(leads, bool(scene.modules)) if b not in case.births]
+    case.creations += [b for b in layers or births_of(leads, bool(scene.modules)) if b not in case.creations]
     return explain(case)
 
 

@@ -93,7 +93,7 @@ class FailedCall:
         return [found for each in same[:1] or given for found in self._traced(each, depth)] or [lead]
 
     def _is_state(self, tensor: Tensor) -> bool:
-        return any(inventory.holding(memory_of(tensor)) for inventory in self._holders)
+        return any(inventory.references_to(memory_of(tensor)) for inventory in self._holders)
 
     @cached_property
     def _holders(self) -> list[ModelIndex]:
@@ -166,5 +166,5 @@ def _is_passed_to(frame: FrameType, tensor: Tensor) -> bool:
     names, varargs, keywords = inspect.getargs(code)
     arguments = [variables.get(name) for name in (*names, varargs, keywords) if name]
     return bool(
-        ModelIndex([each for each in arguments if not is_a(each, nn.Module)]).holding(memory_of(tensor))
+        ModelIndex([each for each in arguments if not is_a(each, nn.Module)]).references_to(memory_of(tensor))
     )

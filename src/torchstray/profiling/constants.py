@@ -70,7 +70,7 @@ def identify(
 ) -> Constant | None:
     """None if the user has said to ignore it, if a library makes it, or if it is a data loader's batch."""
     here, history = user_location(), history_in(storage)
-    is_made_here = site_of(source) == here or any(birth.phase.is_computing for birth in history.births)
+    is_made_here = site_of(source) == here or any(birth.phase.is_computing for birth in history.creations)
     if is_rebuilt and not is_made_here:
         return None
     models = live_objects.models()
@@ -92,7 +92,7 @@ def identify(
 def _held_in(models: list[ModelIndex], memories: list[UntypedStorage]) -> Constant | None:
     for memory in memories:
         for model in models:
-            for holding in model.holding(memory)[:1]:
+            for holding in model.references_to(memory)[:1]:
                 return _of_model(model, holding)
     return None
 
@@ -118,6 +118,6 @@ def _variable_for(line: Location | None, storage: UntypedStorage) -> str | None:
     for name in names_read_at(line):
         value = variables.get(name, frame.f_globals.get(name))
         if not issubclass(type(value), nn.Module | ModuleType | type):
-            for holding in ModelIndex(value).holding(storage)[:1]:
+            for holding in ModelIndex(value).references_to(storage)[:1]:
                 return f"{name}.{holding.path}".replace(".[", "[").rstrip(".")
     return None

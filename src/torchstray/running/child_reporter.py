@@ -61,7 +61,7 @@ class ChildReporter(Observer):
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         # One mismatch can be repeated a million times.
-        if (findings := list(self._diagnosis.ledger)) != self._blamed:
+        if (findings := list(self._diagnosis.finding_set)) != self._blamed:
             self._blamed = findings
             self._write()
 
@@ -90,7 +90,7 @@ class ChildReporter(Observer):
         if self._simulation.operations > self._inherited.operations and not self._written.met_steps:
             self._surveyed = self._survey()
         if error := _fatal_error():
-            self._diagnosis.ledger.extend(annotate(error, self._diagnosis))
+            self._diagnosis.finding_set.extend(annotate(error, self._diagnosis))
         self._write(error)
 
     def _write(self, error: BaseException | None = None) -> None:
@@ -104,7 +104,7 @@ class ChildReporter(Observer):
         if (rank := own_rank()) is not None:
             self._name = f"Rank {rank}"
         steps = self._diagnosis.training.steps
-        findings = tuple(FindingSet([*self._surveyed, *self._diagnosis.ledger]))
+        findings = tuple(FindingSet([*self._surveyed, *self._diagnosis.finding_set]))
         caveats = (*self._simulation.caveats, *([self._cause_of_death(error)] if error else []))
         return ChildResult(
             Report(findings, caveats=caveats),

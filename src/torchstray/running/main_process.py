@@ -67,7 +67,7 @@ class _MainProcess:
         except BaseException as error:
             # Here the traceback still keeps alive the models in the program's local variables.
             diagnosis = self._watchers.diagnosis
-            diagnosis.ledger.extend(annotate(error, diagnosis))
+            diagnosis.finding_set.extend(annotate(error, diagnosis))
             return end_with(error), self._watchers.findings()
         return Ending(), self._watchers.findings()
 

@@ -65,10 +65,10 @@ class Hardware:
 
     def _on_parameter(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         """Only a layer that is built during a call is sure to have initial values: nothing can load it."""
-        birth = self._provenance_tracker.birth("empty", user_location())
+        birth = self._provenance_tracker.record_creation("empty", user_location())
         if birth.phase is Phase.CONSTRUCTING_IN_FORWARD:
             history = history_of(parameter)
-            history.births, history.values = (birth,), Values.INITIAL
+            history.creations, history.values = (birth,), Values.INITIAL
 
 
 @contextmanager
@@ -77,6 +77,6 @@ def _keeping_births(model: nn.Module, /, *_args: object, **_kwargs: object) -> I
     before = {name: history_of(each) for name, each in own_parameters(model).items() if each is not None}
     yield
     for name, old in before.items():
-        if old.births and (parameter := own_parameters(model).get(name)) is not None:
+        if old.creations and (parameter := own_parameters(model).get(name)) is not None:
             new = history_of(parameter)
-            new.births, new.values = old.births, old.values
+            new.creations, new.values = old.creations, old.values

@@ -11,7 +11,7 @@ from torchstray.analysis.stack import frames, location_of
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.devices.events import Mismatch, Observer, Operand
-from torchstray.diagnose.blame.calls import blame_births, blame_generator, blame_outsiders
+from torchstray.diagnose.blame.calls import blame_creations, blame_generator, blame_outsiders
 from torchstray.diagnose.blame.collectives import blame_host_tensor, blame_shared_gpu
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.blame.dropped import blame_dropped_move
@@ -32,11 +32,11 @@ _EXPLAINERS = (
     blame_optimizers,
     blame_models,
     blame_host_tensor,
-    blame_births,
+    blame_creations,
     blame_variables,
     blame_outsiders,
 )
-"""In order. Each takes from the case the suspects that it explains."""
+"""In order. Each takes from the context the candidates that it explains."""
 
 _MOST_REMEMBERED = 4096
 
@@ -44,10 +44,10 @@ _MOST_REMEMBERED = 4096
 class Blame(Observer):
     """Records the cause of each mismatch, and adds it to the device's error as a note."""
 
-    def __init__(self, live_objects: LiveObjects, moves: MoveWatch, ledger: FindingSet) -> None:
+    def __init__(self, live_objects: LiveObjects, moves: MoveWatch, finding_set: FindingSet) -> None:
         self._live_objects = live_objects
         self._moves = moves
-        self._ledger = ledger
+        self._finding_set = finding_set
         self._known: OrderedDict[Hashable, str] = OrderedDict()
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
@@ -63,26 +63,26 @@ class Blame(Observer):
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.popitem(last=False)
             if not probing:
-                self._ledger.extend(findings)
+                self._finding_set.extend(findings)
         if note := self._known.get(key):
             mismatch.error.add_note(f"torchstray: {note}")
         if probing:
             raise mismatch.error
 
 
-def explain(case: MismatchContext) -> list[Finding]:
-    if case.wants_host:
-        return [*blame_dropped_move(case)] or [_not_downloaded(case)]
-    if not case.mismatch.misplaced and "generator" in str(case.mismatch.error):
-        return [blame_generator(case)]
+def explain(context: MismatchContext) -> list[Finding]:
+    if context.wants_host:
+        return [*blame_dropped_move(context)] or [_not_downloaded(context)]
+    if not context.mismatch.misplaced and "generator" in str(context.mismatch.error):
+        return [blame_generator(context)]
     with contained("tracing a mismatch to its cause"):
-        if left := blame_left_on_device(case):
+        if left := blame_left_on_device(context):
             return left
     findings: list[Finding] = []
-    for inquiry in _EXPLAINERS:
+    for explainer in _EXPLAINERS:
         with contained("tracing a mismatch to its cause"):
-            findings += inquiry(case) if case.is_open else ()
-    return findings if findings or case.is_excused else [blame_last_resort(case)]
+            findings += explainer(context) if context.is_open else ()
+    return findings if findings or context.is_excused else [blame_last_resort(context)]
 
 
 def _is_probing(stack: list[FrameType], error: Exception) -> bool:
@@ -95,20 +95,24 @@ def _is_probing(stack: list[FrameType], error: Exception) -> bool:
     return False
 
 
-def _not_downloaded(case: MismatchContext) -> Finding:
-    operation = case.mismatch.operation
-    return case.error(
-        case.used_at,
+def _not_downloaded(context: MismatchContext) -> Finding:
+    operation = context.mismatch.operation
+    return context.error(
+        context.used_at,
         rule=Rule.DEVICE_MISMATCH,
-        message=f"`{operation}` needs its tensor on the CPU, and gets one on {case.source}",
-        help="tensor.detach().cpu().numpy()" if "numpy" in str(case.mismatch.error) else "tensor.cpu()",
+        message=f"`{operation}` needs its tensor on the CPU, and gets one on {context.source}",
+        help="tensor.detach().cpu().numpy()" if "numpy" in str(context.mismatch.error) else "tensor.cpu()",
     )
 
 
 def _signature(operand: Operand) -> Hashable:
     """What repeats of one mismatch have in common, although each has new tensors."""
     history = history_of(operand.tensor)
-    if history.births or history.dropped_move:
-        return tuple(birth.site for birth in history.births), history.dropped_move, site_of(operand.tensor)
+    if history.creations or history.dropped_move:
+        return (
+            tuple(creation.site for creation in history.creations),
+            history.dropped_move,
+            site_of(operand.tensor),
+        )
     # It is older than the simulation, or was computed from what is.
     return site_of(operand.tensor), id([memory_of(operand.tensor), *history.live_sources][-1])

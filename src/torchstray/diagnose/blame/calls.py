@@ -27,42 +27,47 @@ from torchstray.state.contents import ATOMS
 from torchstray.state.holding import Reference, ReferenceKind
 
 
-def blame_births(case: MismatchContext) -> Iterator[Finding]:
-    computing = [birth for birth in case.births if birth.phase.is_computing]
-    for birth in computing:
-        in_layer = birth.phase is Phase.CONSTRUCTING_IN_FORWARD
-        yield built_in_forward(birth.site, **case.evidence) if in_layer else made_by_a_call(case, birth)
-    for memory in case.suspects():
-        births = history_for(memory).births
-        if births and all(birth in computing for birth in births):
-            case.forget(memory)
-    case.births = [birth for birth in case.births if birth not in computing]
+def blame_creations(context: MismatchContext) -> Iterator[Finding]:
+    computing = [creation for creation in context.creations if creation.phase.is_computing]
+    for creation in computing:
+        in_layer = creation.phase is Phase.CONSTRUCTING_IN_FORWARD
+        yield (
+            built_in_forward(creation.site, **context.evidence)
+            if in_layer
+            else made_by_a_call(context, creation)
+        )
+    for memory in context.candidates():
+        creations = history_for(memory).creations
+        if creations and all(creation in computing for creation in creations):
+            context.forget(memory)
+    context.creations = [creation for creation in context.creations if creation not in computing]
 
 
-def made_by_a_call(case: MismatchContext, birth: Creation) -> Finding:
-    if stale := stale_device(case, birth.site):
+def made_by_a_call(context: MismatchContext, creation: Creation) -> Finding:
+    if stale := stale_device(context, creation.site):
         return stale
-    if birth.operation == "cpu":
-        return case.error(
-            birth.site,
+    if creation.operation == "cpu":
+        return context.error(
+            creation.site,
             rule=Rule.DEVICE_MISMATCH,
-            message=f"a tensor is copied to {case.source}, and then meets tensors on {case.target}",
+            message=f"a tensor is copied to {context.source}, and then meets tensors on {context.target}",
             help="tensor = tensor.to(x.device)  # bring it back, or leave it on the device",
         )
-    if _is_memoised(birth.site):
-        return case.error(
-            birth.site,
+    if _is_memoised(creation.site):
+        return context.error(
+            creation.site,
             rule=Rule.STALE_CACHE,
-            message=f"a memoised function still returns the tensor that it made on {case.source}",
+            message=f"a memoised function still returns the tensor that it made on {context.source}",
             detail="Its cache does not know of devices, and no move reaches it.",
             help="def function(..., device):  # with the device among its arguments",
         )
-    return case.error(
-        birth.site,
+    return context.error(
+        creation.site,
         rule=Rule.DEFAULT_DEVICE_TENSOR,
-        message=f"`{birth.operation}` makes a tensor on {case.source} while the model runs on {case.target}",
+        message=f"`{creation.operation}` makes a tensor on {context.source} "
+        f"while the model runs on {context.target}",
         detail="A new tensor goes to the default device unless it is told otherwise, wherever the model is.",
-        help=_with_device(birth),
+        help=_with_device(creation),
     )
 
 
@@ -71,13 +76,13 @@ def _is_memoised(site: Location | None) -> bool:
     return function is not None and any("cache" in ast.unparse(each) for each in function.decorator_list)
 
 
-def _with_device(birth: Creation) -> str:
+def _with_device(creation: Creation) -> str:
     """The call that made the tensor, with a device that its function can see."""
-    statement, function = statement_at(birth.site), function_at(birth.site)
+    statement, function = statement_at(creation.site), function_at(creation.site)
     device = _device_in(function) if function else "x.device"
     for node in own_nodes(statement) if statement else ():
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == birth.operation:
-            if birth.operation.startswith("from_") or birth.operation[0].isupper():
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == creation.operation:
+            if creation.operation.startswith("from_") or creation.operation[0].isupper():
                 return f"{ast.unparse(node)}.to({device})"
             call = copy.copy(node)
             call.keywords = [each for each in node.keywords if each.arg != "device"]
@@ -100,63 +105,68 @@ def _device_in(function: Function) -> str:
     return "next(self.parameters()).device" if "self" in arguments else "x.device"
 
 
-def stale_device(case: MismatchContext, site: Location | None) -> Finding | None:
+def stale_device(context: MismatchContext, site: Location | None) -> Finding | None:
     """A running module that remembers the old device, in a function that reads it."""
-    for module, name, origin in _attributes_read(case, site, lambda value: _names_device(value, case.source)):
-        return case.error(
+    for module, name, origin in _attributes_read(
+        context, site, lambda value: _names_device(value, context.source)
+    ):
+        return context.error(
             origin or site,
             rule=Rule.STALE_DEVICE,
-            message=f"`{name}` of {type(module).__name__} still says {case.source}, not {case.target}",
-            path=case.path_of(module, name),
+            message=f"`{name}` of {type(module).__name__} still says {context.source}, not {context.target}",
+            path=context.path_of(module, name),
             detail=f"A move does not update it, so the tensor at {format_location(site)} lands there.",
             help=f"@property\ndef {name}(self):\n    return next(self.parameters()).device",
         )
     return None
 
 
-def blame_generator(case: MismatchContext) -> Finding:
-    found = _attributes_read(case, case.used_at, lambda value: isinstance(value, torch.Generator))
-    path, origin = next(((case.path_of(module, name), at) for module, name, at in found), (None, None))
+def blame_generator(context: MismatchContext) -> Finding:
+    found = _attributes_read(context, context.used_at, lambda value: isinstance(value, torch.Generator))
+    path, origin = next(((context.path_of(module, name), at) for module, name, at in found), (None, None))
     subject = f"the generator `{path}`" if path else "a generator"
-    return case.error(
+    return context.error(
         origin,
         rule=Rule.DEVICE_MISMATCH,
-        message=f"{subject} is for another device, and `{case.mismatch.operation}` draws on {case.target}",
+        message=f"{subject} is for another device, "
+        f"and `{context.mismatch.operation}` draws on {context.target}",
         path=path,
         detail="A generator draws only on the device that it was made for, and no move changes that.",
         help="torch.Generator(device)  # or draw on the generator's device, and move the result",
     )
 
 
-def blame_outsiders(case: MismatchContext) -> Iterator[Finding]:
+def blame_outsiders(context: MismatchContext) -> Iterator[Finding]:
     """A tensor in what a module refers to without owning it, such as a replay buffer or a trainer."""
-    for module, name, origin in _attributes_read(case, case.used_at, lambda value: type(value) not in ATOMS):
+    for module, name, origin in _attributes_read(
+        context, context.used_at, lambda value: type(value) not in ATOMS
+    ):
         contents = ModelIndex(vars(module)[name])
-        for memory in case.suspects():
-            for holding in contents.holding(memory)[:1]:
-                case.close(memory)
-                inner = as_code(name, subject_of(holding).path)
-                yield case.error(
+        for memory in context.candidates():
+            for reference in contents.references_to(memory)[:1]:
+                context.close(memory)
+                inner = as_code(name, subject_of(reference).path)
+                yield context.error(
                     origin,
                     rule=Rule.UNREGISTERED_TENSOR,
-                    message=f"`{inner}` is on {case.source}, and no move carries it",
-                    path=case.path_of(module, inner),
+                    message=f"`{inner}` is on {context.source}, and no move carries it",
+                    path=context.path_of(module, inner),
                     detail=f"`{name}` looks like a dataset or a trainer, so `repair` leaves it alone too.",
                     help=f"self.{inner}.to(x.device)  # where it is used",
                 )
 
 
 def _attributes_read(
-    case: MismatchContext, site: Location | None, matches: Callable[[object], bool]
+    context: MismatchContext, site: Location | None, matches: Callable[[object], bool]
 ) -> Iterator[tuple[nn.Module, str, Location | None]]:
     """Those of the running modules that the function at `site` reads, each with the line that sets it."""
     function = function_at(site)
-    for module in reversed(case.running_modules):
+    for module in reversed(context.running_modules):
         for name, value in vars(module).items():
             if matches(value) and reads_attribute(function, name):
-                inventory = ModelIndex(module)
-                holding = Reference(value, inventory.modules[0], ReferenceKind.ATTRIBUTE, name, False)
-                yield module, name, inventory.origins.of(holding).location
+                model = ModelIndex(module)
+                reference = Reference(value, model.modules[0], ReferenceKind.ATTRIBUTE, name, False)
+                yield module, name, model.origins.of(reference).location
 
 
 def _names_device(value: object, device: torch.device) -> bool:

@@ -13,19 +13,21 @@ from torchstray.state.tags import site_of
 _OWN_GPU = 'torch.cuda.set_device(local_rank)  # first of all; from then on, "cuda" is this rank\'s own GPU'
 
 
-def blame_shared_gpu(case: MismatchContext) -> Iterator[Finding]:
+def blame_shared_gpu(context: MismatchContext) -> Iterator[Finding]:
     """Whatever holds the tensor, the fault is in the choice of its GPU."""
-    mismatch = case.mismatch
-    if not isinstance(mismatch, CollectiveMismatch) or case.source.type == "cpu":
+    mismatch = context.mismatch
+    if not isinstance(mismatch, CollectiveMismatch) or context.source.type == "cpu":
         return
     if mismatch.rival is None:
-        message = f"rank {mismatch.rank} is bound to {case.target}, but gives NCCL a tensor on {case.source}"
+        message = (
+            f"rank {mismatch.rank} is bound to {context.target}, but gives NCCL a tensor on {context.source}"
+        )
     else:
         first, second = sorted((mismatch.rank, mismatch.rival))
-        message = f"ranks {first} and {second} both give NCCL a tensor on {case.source}"
-    _close(case)
-    yield case.error(
-        _origin(case),
+        message = f"ranks {first} and {second} both give NCCL a tensor on {context.source}"
+    _close(context)
+    yield context.error(
+        _origin(context),
         rule=Rule.DEVICE_MISMATCH,
         message=message,
         detail='NCCL needs one GPU for each rank, and "cuda" means cuda:0 in every process until it is set.',
@@ -33,14 +35,14 @@ def blame_shared_gpu(case: MismatchContext) -> Iterator[Finding]:
     )
 
 
-def blame_host_tensor(case: MismatchContext) -> Iterator[Finding]:
+def blame_host_tensor(context: MismatchContext) -> Iterator[Finding]:
     """One that no model holds, such as a metric that was made for the collective."""
-    if not isinstance(case.mismatch, CollectiveMismatch):
+    if not isinstance(context.mismatch, CollectiveMismatch):
         return
-    name = _variable(case)
-    _close(case)
-    yield case.error(
-        _origin(case),
+    name = _variable(context)
+    _close(context)
+    yield context.error(
+        _origin(context),
         rule=Rule.DEVICE_MISMATCH,
         message=f"{f'`{name}`' if name else 'a tensor'} is on cpu, and NCCL takes only tensors on a GPU",
         path=name,
@@ -49,21 +51,23 @@ def blame_host_tensor(case: MismatchContext) -> Iterator[Finding]:
     )
 
 
-def _close(case: MismatchContext) -> None:
-    for memory in case.suspects():
-        case.close(memory)
-    case.births = []
+def _close(context: MismatchContext) -> None:
+    for memory in context.candidates():
+        context.close(memory)
+    context.creations = []
 
 
-def _origin(case: MismatchContext) -> Location | None:
-    site = site_of(case.mismatch.misplaced[0].tensor)
-    return site if site and not is_installed(site.file) else case.used_at
+def _origin(context: MismatchContext) -> Location | None:
+    site = site_of(context.mismatch.misplaced[0].tensor)
+    return site if site and not is_installed(site.file) else context.used_at
 
 
-def _variable(case: MismatchContext) -> str | None:
-    tensor = case.mismatch.misplaced[0].tensor
-    for frame in reversed(case.user_frames):
-        if location_of(frame) == case.used_at:
+def _variable(context: MismatchContext) -> str | None:
+    tensor = context.mismatch.misplaced[0].tensor
+    for frame in reversed(context.user_frames):
+        if location_of(frame) == context.used_at:
             variables = variables_of(frame)
-            return next((name for name in names_read_at(case.used_at) if variables.get(name) is tensor), None)
+            return next(
+                (name for name in names_read_at(context.used_at) if variables.get(name) is tensor), None
+            )
     return None

@@ -23,7 +23,7 @@ Memory = UntypedStorage | Tensor
 
 
 class MismatchContext:
-    """The suspects are the misplaced tensors, what they were computed from, and the calls that made those."""
+    """The candidates for blame: the misplaced tensors, their sources, and the calls that made those."""
 
     def __init__(
         self, mismatch: Mismatch, stack: list[FrameType], live_objects: LiveObjects, moves: MoveWatch
@@ -37,50 +37,55 @@ class MismatchContext:
         self.used_at = user_location(iter(stack))
         self.evidence: dict[str, Any] = {"used_at": self.used_at, "raises": first_line(mismatch.error)}
         self.is_excused = False
-        """Whether a suspect was marked with `torchstray.ignore`."""
+        """Whether a candidate was marked with `torchstray.ignore`."""
         tensors = [operand.tensor for operand in mismatch.misplaced]
         memories = [
             *map(memory_of, tensors),
             *(source for t in tensors for source in history_of(t).live_sources),
         ]
-        self._suspects: dict[int, Memory] = {id(memory): memory for memory in memories}
-        self.births: list[Creation] = list(dict.fromkeys(b for t in tensors for b in history_of(t).births))
+        self._candidates: dict[int, Memory] = {id(memory): memory for memory in memories}
+        self.creations: list[Creation] = list(
+            dict.fromkeys(b for t in tensors for b in history_of(t).creations)
+        )
 
     @property
     def is_open(self) -> bool:
-        return bool(self._suspects or self.births)
+        return bool(self._candidates or self.creations)
 
     @property
     def wants_host(self) -> bool:
         """Whether the call needs on the CPU what is on the device, as `numpy()` does."""
         return self.target.type == "cpu" and self.source.type != "meta"
 
-    def suspects(self) -> Iterator[Memory]:
+    def candidates(self) -> Iterator[Memory]:
         """Nearest first. One that is cleared meanwhile is left out."""
-        return (memory for memory in list(self._suspects.values()) if id(memory) in self._suspects)
+        return (memory for memory in list(self._candidates.values()) if id(memory) in self._candidates)
 
     def close(self, memory: Memory) -> None:
         """This one is explained, and with it all that it came from and all that came of it."""
         history = history_for(memory)
         derived = [
             other
-            for other in self._suspects.values()
+            for other in self._candidates.values()
             if any(source is memory for source in history_for(other).live_sources)
         ]
         for explained in (memory, *history.live_sources, *derived):
-            self._suspects.pop(id(explained), None)
-        self.births = [birth for birth in self.births if birth not in history.births]
+            self._candidates.pop(id(explained), None)
+        self.creations = [creation for creation in self.creations if creation not in history.creations]
 
     def forget(self, memory: Memory) -> None:
         """This one is explained, but not what it came from."""
-        del self._suspects[id(memory)]
+        del self._candidates[id(memory)]
 
     def error(self, location: Location | None, **fields: Any) -> Finding:
         return finding_at(location or self.used_at, severity=Severity.ERROR, **fields, **self.evidence)
 
     def path_of(self, module: nn.Module, attribute: str) -> str:
         paths = (
-            holding.path for model in self.models() for holding in model.modules if holding.value is module
+            reference.path
+            for model in self.models()
+            for reference in model.modules
+            if reference.value is module
         )
         return f"{next(paths, '')}.{attribute}".lstrip(".")
 
@@ -99,8 +104,10 @@ class MismatchContext:
         running = self.running_modules
         models = self.live_objects.models()
         is_running = {id(module) for module in running}
-        models.sort(key=lambda model: all(id(holding.value) not in is_running for holding in model.modules))
-        covered = {id(holding.value) for model in models for holding in model.modules}
+        models.sort(
+            key=lambda model: all(id(reference.value) not in is_running for reference in model.modules)
+        )
+        covered = {id(reference.value) for model in models for reference in model.modules}
         yield from (ModelIndex(module) for module in running[:1] if id(module) not in covered)
         yield from models
         yield from (ModelIndex(module) for module in running[1:] if id(module) not in covered)

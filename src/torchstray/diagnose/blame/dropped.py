@@ -13,20 +13,22 @@ from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule
 
 
-def blame_dropped_move(case: MismatchContext) -> Iterator[Finding]:
-    for memory in case.suspects():
+def blame_dropped_move(context: MismatchContext) -> Iterator[Finding]:
+    for memory in context.candidates():
         site = history_for(memory).dropped_move
         match dropped_move_at(site):
             case ast.Call(func=ast.Attribute(value=receiver)) as call:
-                case.close(memory)
+                context.close(memory)
                 while isinstance(receiver, ast.Call) and isinstance(receiver.func, ast.Attribute):
                     receiver = receiver.func.value
                 name = ast.unparse(receiver)
-                held = (holding.path for model in case.models() for holding in model.holding(memory))
-                yield case.error(
+                held = (
+                    reference.path for model in context.models() for reference in model.references_to(memory)
+                )
+                yield context.error(
                     site,
                     rule=Rule.DISCARDED_MOVE,
-                    message=f"the moved copy of `{name}` is thrown away, so it is still on {case.source}",
+                    message=f"the moved copy of `{name}` is thrown away, so it is still on {context.source}",
                     path=next(held, name),
                     detail="A module moves in place, but a tensor's `to` and `cuda` return a new tensor.",
                     help=_kept(name, call, site),

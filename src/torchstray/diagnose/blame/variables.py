@@ -28,27 +28,27 @@ from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.tags import site_of
 
 
-def blame_variables(case: MismatchContext) -> Iterator[Finding]:
-    for frame, names in _searches(case):
+def blame_variables(context: MismatchContext) -> Iterator[Finding]:
+    for frame, names in _searches(context):
         variables = variables_of(frame)
         for name in dict.fromkeys(names):
             value = variables.get(name, frame.f_globals.get(name))
-            if next(case.suspects(), None) is None:
+            if next(context.candidates(), None) is None:
                 return
             # What a function keeps is that function's stray, and is found from its own frame.
-            passed_over = (nn.Module,) if _is_captured(case, frame, name) else (nn.Module, FunctionType)
+            passed_over = (nn.Module,) if _is_captured(context, frame, name) else (nn.Module, FunctionType)
             if not issubclass(type(value), passed_over):
-                yield from _blame_variable(case, frame, name, value)
+                yield from _blame_variable(context, frame, name, value)
 
 
-def _searches(case: MismatchContext) -> Iterator[tuple[FrameType, list[str]]]:
+def _searches(context: MismatchContext) -> Iterator[tuple[FrameType, list[str]]]:
     """An input as its caller names it, then what the model's code captures, and only then the rest."""
-    own = [frame for frame in case.user_frames if not is_installed(frame.f_code.co_filename)]
+    own = [frame for frame in context.user_frames if not is_installed(frame.f_code.co_filename)]
     for frame in own:
-        if not _is_in_a_call(case, frame):
+        if not _is_in_a_call(context, frame):
             yield frame, names_read_at(location_of(frame))
-    for frame in reversed(case.user_frames):
-        yield frame, [name for name in _all_names(frame) if _is_captured(case, frame, name)]
+    for frame in reversed(context.user_frames):
+        yield frame, [name for name in _all_names(frame) if _is_captured(context, frame, name)]
     for frame in own:
         yield frame, [*names_read_at(location_of(frame)), *_all_names(frame)]
 
@@ -57,23 +57,27 @@ def _all_names(frame: FrameType) -> list[str]:
     return [*frame.f_code.co_names, *frame.f_code.co_freevars, *frame.f_code.co_varnames]
 
 
-def _blame_variable(case: MismatchContext, frame: FrameType, name: str, value: object) -> Iterator[Finding]:
+def _blame_variable(
+    context: MismatchContext, frame: FrameType, name: str, value: object
+) -> Iterator[Finding]:
     contents, here = ModelIndex(_parts_named_in(frame, value)), location_of(frame)
-    for memory in case.suspects():
-        for holding in contents.holding(memory)[:1]:
-            case.close(memory)
-            subject = subject_of(holding)
+    for memory in context.candidates():
+        for reference in contents.references_to(memory)[:1]:
+            context.close(memory)
+            subject = subject_of(reference)
             path = as_code(name, subject.path)
-            made_at = contents.origins.of(subject, holding.value).location
+            made_at = contents.origins.of(subject, reference.value).location
             made_at = None if made_at and is_internal(made_at.file) else made_at
-            if _is_captured(case, frame, name):
-                yield _captured(case, path, made_at or _definition(name, value, subject, here), subject)
-            elif any(step.slot not in (ReferenceKind.ROOT, ReferenceKind.ITEM) for step in holding.lineage()):
+            if _is_captured(context, frame, name):
+                yield _captured(context, path, made_at or _definition(name, value, subject, here), subject)
+            elif any(
+                step.slot not in (ReferenceKind.ROOT, ReferenceKind.ITEM) for step in reference.lineage()
+            ):
                 holder = name if contents.root is value else None
-                yield stale_device(case, here) or _never_moved(case, path, made_at or here, holder)
+                yield stale_device(context, here) or _never_moved(context, path, made_at or here, holder)
             else:
                 location = binding_of(name, here) or made_at or here
-                yield stale_device(case, case.used_at) or _never_moved(case, path, location)
+                yield stale_device(context, context.used_at) or _never_moved(context, path, location)
 
 
 def _parts_named_in(frame: FrameType, value: object) -> object:
@@ -84,10 +88,10 @@ def _parts_named_in(frame: FrameType, value: object) -> object:
     return SimpleNamespace(**read)
 
 
-def _definition(name: str, value: object, holding: Reference, here: Location) -> Location | None:
+def _definition(name: str, value: object, reference: Reference, here: Location) -> Location | None:
     """For a tensor that is older than the simulation, which has only the source to go by."""
     attribute = next(
-        (str(step.key) for step in holding.lineage() if step.parent and not step.parent.parent), ""
+        (str(step.key) for step in reference.lineage() if step.parent and not step.parent.parent), ""
     )
     if isinstance(value, type):
         return next(
@@ -102,24 +106,24 @@ def _definition(name: str, value: object, holding: Reference, here: Location) ->
     return outer_binding(name, here)
 
 
-def _is_captured(case: MismatchContext, frame: FrameType, name: str) -> bool:
+def _is_captured(context: MismatchContext, frame: FrameType, name: str) -> bool:
     """Whether a module's code reads it from a global, a closure or a default, and not from its caller."""
-    return _is_in_a_call(case, frame) and (
+    return _is_in_a_call(context, frame) and (
         name not in frame.f_code.co_varnames or name in defaulted_arguments(location_of(frame))
     )
 
 
-def _is_in_a_call(case: MismatchContext, frame: FrameType) -> bool:
-    return any(outer.f_code is CALL_CODE for outer in case.stack[case.stack.index(frame) :])
+def _is_in_a_call(context: MismatchContext, frame: FrameType) -> bool:
+    return any(outer.f_code is CALL_CODE for outer in context.stack[context.stack.index(frame) :])
 
 
-def _captured(case: MismatchContext, path: str, location: Location | None, subject: Reference) -> Finding:
+def _captured(context: MismatchContext, path: str, location: Location | None, subject: Reference) -> Finding:
     is_tensor = isinstance(subject.value, Tensor)
     moved = f"{path}.to(x.device)" if is_tensor else f"torchstray.move({path}, x.device)"
-    return case.error(
+    return context.error(
         location,
         rule=Rule.UNREGISTERED_TENSOR if is_tensor else rule_for_holder(subject.value),
-        message=f"`{path}` is on {case.source}, and no move carries it: it belongs to no module",
+        message=f"`{path}` is on {context.source}, and no move carries it: it belongs to no module",
         path=path,
         detail=CONSTANT if is_tensor and not subject.value.requires_grad else "",
         help=f"{moved}  # where it is used, or register it in a module",
@@ -127,60 +131,62 @@ def _captured(case: MismatchContext, path: str, location: Location | None, subje
 
 
 def _never_moved(
-    case: MismatchContext, path: str, location: Location | None, holder: str | None = None
+    context: MismatchContext, path: str, location: Location | None, holder: str | None = None
 ) -> Finding:
     """`holder` is the variable of an object that has the tensor in an attribute."""
     is_whole = holder not in (None, "self")
     missed = "what other objects hold" if holder else "its inputs and targets"
-    return case.error(
+    return context.error(
         location,
         rule=Rule.DEVICE_MISMATCH,
-        message=f"`{path}` is on {case.source}, but meets tensors on {case.target}",
+        message=f"`{path}` is on {context.source}, but meets tensors on {context.target}",
         path=path,
         detail=f"Moving a model does not move {missed}.",
         help=f"{holder} = torchstray.move({holder}, device)" if is_whole else f"{path} = {path}.to(device)",
     )
 
 
-def blame_last_resort(case: MismatchContext) -> Finding:
+def blame_last_resort(context: MismatchContext) -> Finding:
     sites = [
-        *(birth.site for birth in case.births),
-        *(site_of(each.tensor) for each in case.mismatch.misplaced),
+        *(creation.site for creation in context.creations),
+        *(site_of(each.tensor) for each in context.mismatch.misplaced),
     ]
-    return stale_device(case, case.used_at) or case.error(
-        next((site for site in sites if site and not is_installed(site.file)), case.used_at),
+    return stale_device(context, context.used_at) or context.error(
+        next((site for site in sites if site and not is_installed(site.file)), context.used_at),
         rule=Rule.DEVICE_MISMATCH,
-        message=f"a tensor on {case.source} meets tensors on {case.target} in `{case.mismatch.operation}`",
+        message=f"a tensor on {context.source} meets tensors on {context.target} "
+        f"in `{context.mismatch.operation}`",
         help="tensor = tensor.to(device)",
     )
 
 
-def variable_for(case: MismatchContext, value: object) -> str | None:
+def variable_for(context: MismatchContext, value: object) -> str | None:
     """What the program calls it: a variable, or else a way to it from one, such as `agent.target`."""
-    own = [frame for frame in case.user_frames if not is_installed(frame.f_code.co_filename)]
+    own = [frame for frame in context.user_frames if not is_installed(frame.f_code.co_filename)]
     variables = [pair for frame in own for pair in variables_of(frame).items()]
     if name := next((name for name, held in variables if held is value and name != "self"), None):
         return name
     paths = (
-        as_code(name, holding.path)
+        as_code(name, reference.path)
         for frame in reversed(own)
         for name in names_read_at(location_of(frame))
-        for holding in ModelIndex(variables_of(frame).get(name, frame.f_globals.get(name))).modules
-        if holding.value is value
+        for reference in ModelIndex(variables_of(frame).get(name, frame.f_globals.get(name))).modules
+        if reference.value is value
     )
     return next((path for path in paths if path != "self"), None)
 
 
-def blame_captured_layer(case: MismatchContext, layer: nn.Module) -> Finding | None:
+def blame_captured_layer(context: MismatchContext, layer: nn.Module) -> Finding | None:
     """One that a module calls through a global or a closure."""
-    for frame in case.user_frames:
+    for frame in context.user_frames:
         variables = frame.f_globals | variables_of(frame)
         for name in names_read_at(here := location_of(frame)):
-            if variables.get(name) is layer and _is_captured(case, frame, name):
-                return case.error(
-                    outer_binding(name, here) or case.live_objects.modules.site_of(layer),
+            if variables.get(name) is layer and _is_captured(context, frame, name):
+                return context.error(
+                    outer_binding(name, here) or context.live_objects.modules.site_of(layer),
                     rule=Rule.UNREGISTERED_MODULE,
-                    message=f"`{name}` is on {case.source}, and no move carries it: it belongs to no module",
+                    message=f"`{name}` is on {context.source}, "
+                    "and no move carries it: it belongs to no module",
                     path=name,
                     detail="It is also missed by `parameters()`, `state_dict()` and `eval()`.",
                     help=f"self.{name.lower()} = {name}  # in __init__",

@@ -17,7 +17,7 @@ from torchstray.compat.patching import patched
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.findings import describe_change
 from torchstray.diagnose.meta import left_on_meta
-from torchstray.diagnose.splits import SharedPair, links_in, split_finding
+from torchstray.diagnose.splits import SharedPair, shared_pairs, split_finding
 from torchstray.diagnose.watches.first_call import FirstCall
 from torchstray.report.finding import Finding, Location
 from torchstray.state.holding import ReferenceKind
@@ -161,7 +161,7 @@ def _before(inventory: ModelIndex) -> tuple[list[SharedPair], dict[str, int]]:
         for holding in inventory.registered
         if holding.slot is ReferenceKind.PARAMETER
     }
-    return links_in(inventory), parameters
+    return shared_pairs(inventory), parameters
 
 
 def _verdicts(moved: _Moved) -> list[Finding]:

@@ -19,7 +19,7 @@ _FIRST_VERSION = "torchstray_version"
 def outlived_source(model: ModelIndex, stray: Stray, graph: Graph) -> str | None:
     """The path of a parameter that was updated since a backward pass went through this very stray."""
     used = [tensor for tensor in stray.tensors if not tensor.is_leaf and graph.reaches(tensor)]
-    if stray.twin is not None or not used:
+    if stray.aliased_path is not None or not used:
         return None
     leaves = set(map(id, Graph.behind(used[:1]).leaves))
     source = next((holding for holding in model.registered if id(holding.value) in leaves), None)

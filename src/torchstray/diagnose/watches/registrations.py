@@ -32,11 +32,11 @@ class Registrations:
         old, history = own_parameters(module).get(name), history_of(new)
         if old is not None and old is not new:
             history.replacement = Replacement(id(old), user_location(), by_move=False)
-        elif not history.births and device_of(new).type not in ("cpu", "meta"):
+        elif not history.creations and device_of(new).type not in ("cpu", "meta"):
             # It was made on the device, so no event told of it.
-            birth = self._provenance_tracker.birth("empty", site_of(new))
+            birth = self._provenance_tracker.record_creation("empty", site_of(new))
             if birth.phase in (Phase.CONSTRUCTING, Phase.CONSTRUCTING_IN_FORWARD):
-                history.births, history.values = (birth,), Values.INITIAL
+                history.creations, history.values = (birth,), Values.INITIAL
 
     def _on_child(self, module: nn.Module, name: str, new: nn.Module | None) -> None:
         self._on_change()

@@ -86,7 +86,7 @@ class TrainingWatch(Observer):
         except ValueError as error:
             if "empty parameter list" in str(error):
                 with contained("explaining an empty optimizer"):
-                    for finding in untrained.hidden_weights(
+                    for finding in untrained.unregistered_weights(
                         self._live_objects.models(), user_location(), error
                     ):
                         self._suspects.add(finding, [])
@@ -139,7 +139,7 @@ class TrainingWatch(Observer):
     def _judge_copies(self, graph: Graph, held: Collection[int]) -> None:
         """A model's own parameters are left to `_judge_model`, which knows the copy's name."""
         for original in outlived_originals(graph):
-            is_registered = any(model.twin_of(original) for model in self._live_objects.models())
+            is_registered = any(model.registered_alias_of(original) for model in self._live_objects.models())
             if id(original) in held and not is_registered:
                 self._suspects.add(untrained.stale_copy(history_of(original).uploaded_at), [])
 
@@ -165,7 +165,7 @@ class TrainingWatch(Observer):
             history = history_of(leaf)
             if not isinstance(leaf, nn.Parameter) or history.values is not Values.INITIAL:
                 continue
-            birth = history.births[0] if history.births else None
+            birth = history.creations[0] if history.creations else None
             if birth and birth.phase in (Phase.CONSTRUCTING_IN_FORWARD, Phase.FORWARD):
                 self._suspects.add(untrained.built_in_forward(birth.site), [])
             elif birth and beside_held:
@@ -194,7 +194,7 @@ class TrainingWatch(Observer):
             if tensor.shape in finished.homeless and (uploaded_at := history_of(tensor).uploaded_at):
                 self._suspects.add(untrained.stale_copy(uploaded_at), [tensor])
         for inventory in (model for model in models if not _was_built_in_forward(model)):
-            for part in untrained.unheld_parts(inventory, finished.beside_held | finished.apart, held):
+            for part in untrained.unoptimized_parts(inventory, finished.beside_held | finished.apart, held):
                 unheld = replace(part, built_at=self._live_objects.modules.site_of(inventory.root))
                 weights = [holding.value for holding in unheld.weights]
                 histories = [history_of(weight) for weight in weights]
@@ -217,7 +217,7 @@ class TrainingWatch(Observer):
 
 def _may_be_a_weight(leaf: Tensor) -> bool:
     return isinstance(leaf, nn.Parameter) or any(
-        b.phase is Phase.CONSTRUCTING for b in history_of(leaf).births
+        b.phase is Phase.CONSTRUCTING for b in history_of(leaf).creations
     )
 
 
@@ -228,5 +228,5 @@ def _is_cloned_layer(unheld: untrained.UnoptimizedPart) -> bool:
 
 
 def _was_built_in_forward(inventory: ModelIndex) -> bool:
-    births = [birth for holding in inventory.tensors for birth in history_of(holding.value).births]
+    births = [birth for holding in inventory.tensors for birth in history_of(holding.value).creations]
     return bool(births) and all(birth.phase is Phase.CONSTRUCTING_IN_FORWARD for birth in births)
