@@ -1,7 +1,7 @@
 import collections
 import functools
 
-from torchstray.state.references import ObjectGraph
+from torchstray.state.object_graph import ObjectGraph
 from torchstray.state.walk import Walk
 from torchstray.state.writing import Writer
 
@@ -12,7 +12,7 @@ class Thing:
 
 def replaced(root, old, new, *, copies=False):
     references, writer = ObjectGraph(), Writer()
-    nodes = [references.add(holding) for holding in Walk(root)]
+    nodes = [references.add(reference) for reference in Walk(root)]
     references.mark_shared(nodes if copies else ())
     writer.replace(references.find(old), new)
     return nodes[0].value, writer
@@ -65,8 +65,8 @@ def test_functions_are_rebuilt_and_keep_sharing_their_variables():
 def test_a_place_that_was_changed_meanwhile_is_left():
     old, root, references = Thing(), Thing(), ObjectGraph()
     root.held = old
-    for holding in Walk(root):
-        references.add(holding)
+    for reference in Walk(root):
+        references.add(reference)
     root.held = "newer"
     Writer().replace(references.find(old), Thing())
     assert root.held == "newer"

@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.auditing.picture import picture
 from torchstray.auditing.rehearsal import rehearse
-from torchstray.auditing.request import Inputs, Request
+from torchstray.auditing.request import Request
 from torchstray.auditing.survey import survey
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import FindingSet
 from torchstray.report.ignoring import without_ignored
 from torchstray.report.report import Report
 from torchstray.report.wording import counted
+from torchstray.state.arguments import Inputs
 
 
 def audit(

@@ -15,7 +15,7 @@ from torchstray.analysis.strays import Stray, buffers_in_a_graph, find_strays, i
 from torchstray.auditing.conduct import new_weights, outputs_on_host, wrong_dtypes
 from torchstray.auditing.grading import Evidence, grade
 from torchstray.auditing.optimizers import held_by, initial_weights, judge_weights
-from torchstray.auditing.request import Inputs, Request
+from torchstray.auditing.request import Request
 from torchstray.auditing.usage import Usage
 from torchstray.compat.frames import hide_our_frames
 from torchstray.compat.hooks import hooks_registered_anew
@@ -30,6 +30,7 @@ from torchstray.diagnose.watches.registrations import Registrations
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
 from torchstray.state import tags
+from torchstray.state.arguments import Inputs
 from torchstray.state.snapshot import gradient_set_aside, preserved
 
 

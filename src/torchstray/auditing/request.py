@@ -3,40 +3,19 @@
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.compat.modules import uncompiled
 from torchstray.device_names import BACKENDS
 from torchstray.devices.simulation import active
+from torchstray.state.arguments import Inputs, checked_optimizers, describe_type
 from torchstray.state.tags import device_of
-
-
-@dataclass(frozen=True)
-class Inputs:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @classmethod
-    def checked(cls, args: object, kwargs: object) -> Self | None:
-        if args is None and kwargs is None:
-            return None
-        if isinstance(args, Tensor):
-            args = (args,)
-        if not isinstance(args, tuple | list | None):
-            raise TypeError(
-                f"args must be a tuple of the model's arguments, not {type(args).__name__}: "
-                "write args=(value,) for one argument, or kwargs=... for named ones"
-            )
-        if not isinstance(kwargs, Mapping | None):
-            raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
-        return cls(tuple(args or ()), dict(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -63,7 +42,7 @@ class Request:
                 if isinstance(model, type) and issubclass(model, nn.Module)
                 else ""
             )
-            raise TypeError(f"audit() takes a torch.nn.Module, not {_describe(model)}{hint}")
+            raise TypeError(f"audit() takes a torch.nn.Module, not {describe_type(model)}{hint}")
         optimizers = checked_optimizers(optimizer)
         kind, _, index = str(device).partition(":")
         if kind not in BACKENDS or (index and not index.isdigit()):
@@ -111,20 +90,7 @@ class Request:
         return f"The inputs were not used: {place}, and a rehearsal runs on the CPU."
 
 
-def checked_optimizers(optimizer: object) -> tuple[Optimizer, ...]:
-    listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    given: Sequence[Any] = [] if optimizer is None else listed
-    for each in given:
-        if not isinstance(each, Optimizer):
-            raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {_describe(each)}")
-    return tuple(given)
-
-
 def _quantized(inventory: ModelIndex) -> list[str]:
     packed = (each for each in inventory.modules if ".ao.nn.quantized." in f"{type(each.value).__module__}.")
     names = [each.path or inventory.name for each in itertools.islice(packed, 1)]
     return [f"Skipped the weights of quantized layers such as `{name}`: they are packed." for name in names]
-
-
-def _describe(value: object) -> str:
-    return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__

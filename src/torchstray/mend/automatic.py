@@ -17,11 +17,11 @@ from torchstray.compat.patching import Patch, patched
 from torchstray.compat.registration import is_replica
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import cause_of, finding_for
-from torchstray.mend.homes import ModuleTree
-from torchstray.mend.members import is_module
+from torchstray.mend.module_tree import ModuleTree
 from torchstray.mend.overrides import MOVES
+from torchstray.mend.policy import is_module
 from torchstray.mend.record import is_repaired, record_of
-from torchstray.mend.repairing import leave_evident_host_tensors, mend
+from torchstray.mend.repairing import leave_evident_host_tensors, repair_structure
 from torchstray.report.finding import Finding, Severity
 from torchstray.rules import Rule
 
@@ -43,21 +43,21 @@ _CARRIED = "was repaired, and now moves with its model"
 def repairing() -> Iterator[list[Finding]]:
     """Gives a list that fills with one note for each cause that was mended."""
     with ExitStack() as patches:
-        mender = _Mender(patches)
-        mender.watch(nn.Module, (*_MOVES, *_READS))
+        repairer = _Repairer(patches)
+        repairer.watch(nn.Module, (*_MOVES, *_READS))
         construct = nn.Module.__init__
 
         @functools.wraps(construct)
         def construct_and_watch(module: nn.Module, *args: Any, **kwargs: Any) -> None:
             construct(module, *args, **kwargs)
-            mender.watch_overrides(type(module))
+            repairer.watch_overrides(type(module))
 
         reason = "A class's own `to` may never reach that of nn.Module."
         patches.enter_context(patched([Patch(nn.Module, "__init__", construct_and_watch, reason)]))
-        yield mender.notes
+        yield repairer.notes
 
 
-class _Mender:
+class _Repairer:
     def __init__(self, patches: ExitStack) -> None:
         self.notes: list[Finding] = []
         self._patches = patches
@@ -106,7 +106,7 @@ class _Mender:
             strays = find_strays(ModelIndex(model))
             notes = [(stray, _note_for(stray)) for stray in strays if _can_be_mended(stray)]
         with ExitStack() as undo:
-            mend(model, (), undo)
+            repair_structure(model, (), undo)
             leave_evident_host_tensors(model)
             undo.pop_all()
         known = set(map(cause_of, self.notes))

@@ -1,24 +1,21 @@
 """Moving a module together with all that it holds."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchstray.compat.conversion import Convert, apply_to, method_behind, parameters_left_in_place
+from torchstray.compat.conversion import Convert, apply_to, method_behind
 from torchstray.mend.failures import listed, warn
+from torchstray.mend.plan import MovePlan, PlainTensors, is_global, memoisers_above
+from torchstray.mend.policy import MovePolicy, is_no_module
 from torchstray.mend.record import record_of
-from torchstray.mend.relocation import MoveTransaction
-from torchstray.mend.routine import PlainTensors
-from torchstray.mend.survey import MovePlan, is_global, memoisers_above
-from torchstray.mend.treatment import MovePolicy
+from torchstray.mend.transaction import move_transaction
 from torchstray.state.contents import unlisted_layers
-from torchstray.state.holding import Reference
 from torchstray.state.ignoring import ignored_names
-from torchstray.state.references import Node
+from torchstray.state.object_graph import Node
 from torchstray.state.tags import device_of
 
 _DEVICE_ATTRIBUTES = ("device", "_device", "dev")
@@ -31,69 +28,48 @@ def carry(
 
     The class's code goes first, so an `_apply` that holds a tensor back, or carries one itself, is honoured.
     """
-    survey = MovePlan(PlainTensors(module) if recurse else None)
-    held = survey.add(module) if recurse else survey.add(module, _is_no_module)
-    modules = [node.value for node in held if node in survey.modules] if recurse else [module]
-    modules += survey.routine.stock_layers.values()
+    plan = MovePlan(PlainTensors(module) if recurse else None)
+    held = plan.add(module) if recurse else plan.add(module, is_no_module)
+    modules = [node.value for node in held if node in plan.modules] if recurse else [module]
+    modules += plan.plain.stock_layers.values()
     records = [record_of(found) for found in modules]
     for root in _living(record.root for record in records):
-        if survey.references.find(root) is None:
-            survey.add(root)
+        if plan.graph.find(root) is None:
+            plan.add(root)
     for optimizer in _living(optimizer for record in records for optimizer in record.optimizers):
-        survey.add_state_of(optimizer)
-    survey.close()
+        plan.add_state_of(optimizer)
+    plan.close()
 
-    strays = [node for node in held if node in survey.tensors and _is_stray(survey, node)]
+    strays = [node for node in held if node in plan.tensors and _is_stray(plan, node)]
     strays = _without_memos(strays)
     blank = [node.path for node in strays if _is_constant_on_meta(node.value)]
-    tensors = (node.value for node in survey.tensors)
-    remembered = _remembered_devices(modules, itertools.chain(tensors, survey.routine.tensors()))
-    with relocating(convert, survey) as relocation:
-        own_move(relocation)
+    tensors = (node.value for node in plan.tensors)
+    remembered = _remembered_devices(modules, itertools.chain(tensors, plan.plain.tensors()))
+    with move_transaction(convert, plan) as transaction:
+        own_move(transaction)
         unlisted = [layer for found in modules for layer in unlisted_layers(found).values()]
-        for hidden in (*unlisted, *survey.hidden_modules(held)) if recurse else ():
-            apply_to(hidden, relocation)
-        relocation.carry(strays)
-        for parameter, state in survey.states.items():
-            if parameter is not None and relocation.has_carried(parameter):
-                relocation.carry(state)
+        for hidden in (*unlisted, *plan.hidden_modules(held)) if recurse else ():
+            apply_to(hidden, transaction)
+        transaction.carry(strays)
+        for parameter, state in plan.states.items():
+            if parameter is not None and transaction.has_carried(parameter):
+                transaction.carry(state)
     _update_devices(remembered, convert)
     if blank and method_behind(convert) == "to_empty":
         warn(
             f"to_empty left {listed(blank)} uninitialised, and no checkpoint holds constants. Compute them "
             'again now, or make them with device="cpu" while the model is built on meta.'
         )
-    return survey
+    return plan
 
 
-@contextmanager
-def relocating(convert: Convert, survey: MovePlan, copies: bool = False) -> Iterator[MoveTransaction]:
-    """A move that is undone if it fails, and that reports what it could not write."""
-    relocation = MoveTransaction(convert, survey, copies)
-    try:
-        with parameters_left_in_place():
-            yield relocation
-    except BaseException as error:
-        relocation.rollback(error)
-        raise
-    if refused := relocation.writer.refused:
-        warn(
-            f"{listed(node.path for node in refused)} stayed behind, in a place that cannot be written. "
-            "Keep it in an attribute, a list or a dict."
-        )
-
-
-def _is_no_module(holding: Reference) -> bool:
-    return not issubclass(type(holding.value), nn.Module)
-
-
-def _living(references: Iterable[Callable[[], Any] | None]) -> list[Any]:
-    found = (reference() for reference in references if reference is not None)
+def _living(weak: Iterable[Callable[[], Any] | None]) -> list[Any]:
+    found = (each() for each in weak if each is not None)
     return list({id(value): value for value in found if value is not None}.values())
 
 
-def _is_stray(survey: MovePlan, node: Node) -> bool:
-    return survey.tensors[node] is not MovePolicy.REGISTERED
+def _is_stray(plan: MovePlan, node: Node) -> bool:
+    return plan.tensors[node] is not MovePolicy.REGISTERED
 
 
 def _without_memos(strays: list[Node]) -> list[Node]:

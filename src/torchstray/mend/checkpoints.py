@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from torchstray.compat.registration import ASSIGNS, LOAD, buffer_table, parameter_table
 from torchstray.mend.failures import listed, warn
-from torchstray.mend.members import adopted_members, is_module
-from torchstray.mend.survey import MovePlan
+from torchstray.mend.members import adopted_members
+from torchstray.mend.plan import MovePlan
+from torchstray.mend.policy import is_module
 from torchstray.state.contents import unlisted_layers
 from torchstray.state.writing import Writer
 
@@ -67,9 +68,9 @@ def _rebind(module: nn.Module, replaced: list[tuple[Tensor, Tensor]]) -> None:
     """`assign=True` replaces a registered tensor, and the list that also holds it must follow."""
     if not replaced:
         return
-    survey, writer = MovePlan(), Writer()
-    survey.add(module)
-    survey.close()
-    for node, new in [(survey.references.find(old), new) for old, new in replaced]:
+    plan, writer = MovePlan(), Writer()
+    plan.add(module)
+    plan.close()
+    for node, new in [(plan.graph.find(old), new) for old, new in replaced]:
         if node is not None:
             writer.replace(node, new)

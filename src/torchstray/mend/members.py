@@ -14,8 +14,8 @@ from torchstray.compat.modules import is_refreshed_by_torch, own_children
 from torchstray.compat.registration import buffer_table, child_table, parameter_table
 from torchstray.compat.storage import disable_torch_function
 from torchstray.mend.own_code import enumerates_children
+from torchstray.mend.policy import is_memoised, is_module, is_on_class, is_tensor
 from torchstray.mend.record import Record, amend, record_of
-from torchstray.mend.treatment import is_memoised, is_on_class, is_tensor
 from torchstray.state.boundaries import contains
 from torchstray.state.contents import UNLISTED, unlisted_layers
 from torchstray.state.holding import Reference, ReferenceKind
@@ -23,43 +23,39 @@ from torchstray.state.ignoring import ignored_names
 from torchstray.state.walk import Walk
 
 
-def is_module(value: object) -> bool:
-    return issubclass(type(value), nn.Module)
-
-
 def is_trainable_leaf(value: Any) -> bool:
     with disable_torch_function():
         return is_tensor(value) and value.requires_grad and value.is_leaf
 
 
-def own_holdings(module: nn.Module, attributes: Collection[str] | None = None) -> Iterator[Reference]:
+def own_references(module: nn.Module, attributes: Collection[str] | None = None) -> Iterator[Reference]:
     """What the module holds by itself, down to other modules, apart from what is ignored or adopted."""
     adopted = record_of(module).adopted
 
-    def is_wanted(holding: Reference) -> bool:
-        name = holding.attribute.key
-        if holding.ignored or name in adopted or is_refreshed_by_torch(module, name):
+    def is_wanted(reference: Reference) -> bool:
+        name = reference.attribute.key
+        if reference.ignored or name in adopted or is_refreshed_by_torch(module, name):
             return False
         return attributes is None or name in attributes
 
-    for holding in Walk(module, lambda holding: not is_module(holding.value) and is_wanted(holding)):
-        if holding.parent is not None and is_wanted(holding):
-            yield holding
+    for reference in Walk(module, lambda reference: not is_module(reference.value) and is_wanted(reference)):
+        if reference.parent is not None and is_wanted(reference):
+            yield reference
 
 
-def is_member(holding: Reference, record: Record) -> bool:
+def is_member(reference: Reference, record: Record) -> bool:
     """Whether it is a layer or a trainable tensor that this reference does not register."""
-    value = holding.value
+    value = reference.value
     if is_tensor(value):
-        is_meant = isinstance(value, nn.Parameter) and holding.slot is not ReferenceKind.BUFFER
-        if not is_meant and not (holding.attribute.key in record.trainable and is_trainable_leaf(value)):
+        is_meant = isinstance(value, nn.Parameter) and reference.slot is not ReferenceKind.BUFFER
+        if not is_meant and not (reference.attribute.key in record.trainable and is_trainable_leaf(value)):
             return False
     elif not is_module(value):
         return False
     return (
-        holding.slot not in (ReferenceKind.PARAMETER, ReferenceKind.CHILD)
-        and not is_on_class(holding)
-        and not is_memoised(holding)
+        reference.slot not in (ReferenceKind.PARAMETER, ReferenceKind.CHILD)
+        and not is_on_class(reference)
+        and not is_memoised(reference)
     )
 
 
@@ -77,8 +73,10 @@ def refresh(module: nn.Module) -> list[nn.Module]:
     if seen is not None and seen == record.last_seen and not has_adopted_its_parent(module):
         return []
     before = {name: held for name, held in adopted_members(module).items() if name in record.adopted}
-    holdings = [holding for holding in own_holdings(module, record.watched) if is_member(holding, record)]
-    wanted = _to_adopt(module, record, holdings, before)
+    references = [
+        reference for reference in own_references(module, record.watched) if is_member(reference, record)
+    ]
+    wanted = _to_adopt(module, record, references, before)
     names = {path: name for name, path in record.adopted.items()}
     for name, path in record.adopted.items():
         if path not in wanted or is_module(wanted[path]) != is_module(before.get(name)):
@@ -92,7 +90,7 @@ def refresh(module: nn.Module) -> list[nn.Module]:
     vars(module).pop(UNLISTED, None)
     if unlisted := tuple(name for name in adopted if name in vars(module)):
         vars(module)[UNLISTED] = unlisted
-    in_use = {holding.attribute.key for holding in holdings} | record.trainable
+    in_use = {reference.attribute.key for reference in references} | record.trainable
     watched = frozenset(
         name for name in record.watched if name in in_use or is_vacant(vars(module).get(name))
     )
@@ -131,14 +129,14 @@ def has_adopted_its_parent(module: nn.Module) -> bool:
 
 
 def _to_adopt(
-    module: nn.Module, record: Record, holdings: list[Reference], before: dict[str, Any]
+    module: nn.Module, record: Record, references: list[Reference], before: dict[str, Any]
 ) -> dict[str, Any]:
     taken = _registered_below(module, record)
     earlier = set(map(id, before.values()))
     wanted = {}
     # Layers go first, since a list of their weights needs no registration of its own.
-    for holding in sorted(holdings, key=lambda holding: not is_module(holding.value)):
-        member, path = holding.value, holding.path
+    for reference in sorted(references, key=lambda reference: not is_module(reference.value)):
+        member, path = reference.value, reference.path
         if id(member) in taken or path in record.elsewhere or path in record.left:
             continue
         if is_module(member):
@@ -166,14 +164,14 @@ def _registered_below(module: nn.Module, record: Record) -> set[int]:
 def _is_frozen(layer: nn.Module) -> bool:
     """A teacher is hidden on purpose: it should move, and stay out of checkpoints and of `train()`."""
     parameters = [
-        holding.value for holding in Walk(layer, _is_child) if holding.slot is ReferenceKind.PARAMETER
+        reference.value for reference in Walk(layer, _is_child) if reference.slot is ReferenceKind.PARAMETER
     ]
     with disable_torch_function():
         return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
 
-def _is_child(holding: Reference) -> bool:
-    return holding.slot is ReferenceKind.CHILD
+def _is_child(reference: Reference) -> bool:
+    return reference.slot is ReferenceKind.CHILD
 
 
 def _table_for(module: nn.Module, member: object) -> dict[str, Any]:

@@ -22,8 +22,8 @@ class Override(Bookkeeping):
         self.name = name
         self.function = function
         # torch calls a private method through `self`, so only a public one can outlive its module.
-        self._estate = None if name.startswith("_") else _OrphanedState(module)
-        self.module = weakref.ref(module, self._estate.settle if self._estate else None)
+        self._orphaned = None if name.startswith("_") else _OrphanedState(module)
+        self.module = weakref.ref(module, self._orphaned.take_attributes if self._orphaned else None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(self._living_module(), *args, **kwargs)
@@ -33,8 +33,8 @@ class Override(Bookkeeping):
 
     def _living_module(self) -> nn.Module:
         module = self.module()
-        if module is None and self._estate is not None:
-            module = self._estate.heir()
+        if module is None and self._orphaned is not None:
+            module = self._orphaned.rebuild_module()
         if module is None:
             raise ReferenceError(
                 f"`{self.name}` belongs to a repaired module that no longer exists. If this module was made "
@@ -53,9 +53,9 @@ class _Attributes(dict[str, Any]):
 class _OrphanedState:
     """In `Model().train()`, Python frees the module between looking the override up and calling it.
 
-    A dying object's weak references are told before its `__dict__` is cleared. The estate then takes the
+    A dying object's weak references are told before its `__dict__` is cleared. This object then takes the
     attributes. It usually dies a moment later, with its override; if that is called instead, a new module of
-    the same class inherits them.
+    the same class gets them.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -65,22 +65,22 @@ class _OrphanedState:
         self._attributes = weakref.ref(vars(module))
         self._remains: dict[str, Any] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._heir: nn.Module | None = None
+        self._rebuilt: nn.Module | None = None
 
-    def settle(self, _reference: object) -> None:
+    def take_attributes(self, _reference: object) -> None:
         for name, held in (self._attributes() or {}).items():
             if type(held) is Override:
                 self._functions[name] = held.function
             else:
                 self._remains[name] = held
 
-    def heir(self) -> nn.Module | None:
-        if self._heir is None and self._remains:
-            self._heir = heir = object.__new__(self._kind)
-            overrides = {name: Override(heir, name, function) for name, function in self._functions.items()}
-            vars(heir).update(self._remains, **overrides)
+    def rebuild_module(self) -> nn.Module | None:
+        if self._rebuilt is None and self._remains:
+            self._rebuilt = module = object.__new__(self._kind)
+            overrides = {name: Override(module, name, function) for name, function in self._functions.items()}
+            vars(module).update(self._remains, **overrides)
             self._remains.clear()
-        return self._heir
+        return self._rebuilt
 
 
 def overrides_in(module: nn.Module) -> dict[str, Override]:

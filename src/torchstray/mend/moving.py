@@ -1,22 +1,27 @@
-"""`torchstray.move`."""
+"""`torchstray.move`, and the warning about tensors that no move can reach."""
 
-from collections.abc import Iterator
+import gc
+import sys
+import types
+from collections.abc import Iterable, Iterator, MappingView
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import Tensor, nn, optim
 
 from torchstray.compat.conversion import APPLY, Convert, conversion_of
-from torchstray.mend.carrying import relocating
-from torchstray.mend.homes import ModuleTree
-from torchstray.mend.members import is_module
-from torchstray.mend.opaque import warn_of_opaque
+from torchstray.mend.failures import listed, warn
+from torchstray.mend.module_tree import ModuleTree
 from torchstray.mend.overrides import bypassing_moves, install
-from torchstray.mend.survey import MovePlan
-from torchstray.state.holding import Reference
-from torchstray.state.references import Node
+from torchstray.mend.plan import MovePlan
+from torchstray.mend.policy import MovePolicy, Policies, is_no_module, is_tensor
+from torchstray.mend.transaction import move_transaction
+from torchstray.state.object_graph import Node
+from torchstray.state.walk import Walk, is_state
 
 Thing = TypeVar("Thing")
+_SEE_THROUGH = (Iterator, MappingView, list, tuple, dict, set, frozenset, types.CellType)
+_MOST_LOOKED_AT = 10_000
 
 
 def move(thing: Thing, /, *args: Any, **kwargs: Any) -> Thing:
@@ -34,12 +39,12 @@ def move(thing: Thing, /, *args: Any, **kwargs: Any) -> Thing:
     elif isinstance(thing, optim.Optimizer):
         _move_state(thing, convert)
     else:
-        survey = _survey_of_copy(thing)
-        for module in [node.value for node in survey.modules]:
+        plan = _plan_of_copy(thing)
+        for module in [node.value for node in plan.modules]:
             move(module, *args, **kwargs)
         for optimizer in _optimizers_in(thing):
             _move_state(optimizer, convert)
-        thing = _moved_copy(survey, _copying(convert) if always_copies else convert)
+        thing = _moved_copy(plan, _copying(convert) if always_copies else convert)
     warn_of_opaque(thing)
     return thing
 
@@ -48,13 +53,13 @@ def move(thing: Thing, /, *args: Any, **kwargs: Any) -> Thing:
 def carrying_strays(model: nn.Module) -> Iterator[None]:
     """For a while, the model's ordinary moves carry everything. Nothing gets registered."""
     wanted = [(module, [APPLY, *bypassing_moves(module)]) for module in _modules_that_move_alone(model)]
-    lent = [(module, [name for name in names if name not in vars(module)]) for module, names in wanted]
+    added = [(module, [name for name in names if name not in vars(module)]) for module, names in wanted]
     try:
-        for module, names in lent:
+        for module, names in added:
             install(module, names)
         yield
     finally:
-        for module, names in lent:
+        for module, names in added:
             for name in names:
                 vars(module).pop(name, None)
 
@@ -66,26 +71,22 @@ def _modules_that_move_alone(model: nn.Module) -> list[nn.Module]:
 
 def moved_copy(thing: Thing, convert: Convert) -> Thing:
     """With every tensor converted, and any module in it left as it is."""
-    moved: Thing = _moved_copy(_survey_of_copy(thing), convert)
+    moved: Thing = _moved_copy(_plan_of_copy(thing), convert)
     return moved
 
 
-def _survey_of_copy(thing: object) -> MovePlan:
-    survey = MovePlan()
-    survey.close(copied=survey.add(thing, _is_no_module))
-    return survey
+def _plan_of_copy(thing: object) -> MovePlan:
+    plan = MovePlan()
+    plan.close(copied=plan.add(thing, is_no_module))
+    return plan
 
 
-def _is_no_module(holding: Reference) -> bool:
-    return not is_module(holding.value)
-
-
-def _moved_copy(survey: MovePlan, convert: Convert) -> Any:
-    root: Node = next(iter(survey.references))
-    for node in survey.tensors:
-        node.borrowed = True
-    with relocating(convert, survey, copies=True) as relocation:
-        relocation.carry(survey.tensors)
+def _moved_copy(plan: MovePlan, convert: Convert) -> Any:
+    root: Node = next(iter(plan.graph))
+    for node in plan.tensors:
+        node.copy_on_write = True
+    with move_transaction(convert, plan, copies=True) as transaction:
+        transaction.carry(plan.tensors)
     return root.value
 
 
@@ -96,11 +97,11 @@ def _optimizers_in(thing: object) -> list[optim.Optimizer]:
 
 
 def _move_state(optimizer: optim.Optimizer, convert: Convert) -> None:
-    survey = MovePlan()
-    survey.add_state_of(optimizer)
-    survey.close()
-    with relocating(convert, survey) as relocation:
-        relocation.carry(survey.tensors)
+    plan = MovePlan()
+    plan.add_state_of(optimizer)
+    plan.close()
+    with move_transaction(convert, plan) as transaction:
+        transaction.carry(plan.tensors)
 
 
 def _copying(convert: Convert) -> Convert:
@@ -109,3 +110,48 @@ def _copying(convert: Convert) -> Convert:
         return result.clone() if result is tensor else result
 
     return convert_and_copy
+
+
+def warn_of_opaque(root: object) -> None:
+    if paths := opaque_paths(root):
+        warn(
+            f"the tensors in {listed(paths)} cannot be written, so no move carries them. "
+            "Keep them in a list, or say that they should stay with torchstray.ignore."
+        )
+
+
+def opaque_paths(root: object) -> list[str]:
+    policies = Policies()
+    return [
+        reference.path or type(root).__name__
+        for reference in Walk(root, policies.enters)
+        if _is_opaque(reference.value)
+        and policies.of(reference) is not MovePolicy.LEFT
+        and _hides_state(reference.value)
+    ]
+
+
+def _is_opaque(value: object) -> bool:
+    kind = type(value)
+    is_built_in = kind.__module__ in ("builtins", "itertools", "_collections")
+    return (is_built_in and issubclass(kind, Iterator | MappingView)) or _is_array_of_objects(value)
+
+
+def _is_array_of_objects(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype.hasobject
+
+
+def _hides_state(value: Any) -> bool:
+    seen, pending = {id(value)}, [value]
+    while pending and len(seen) < _MOST_LOOKED_AT:
+        for held in _referents(pending.pop()):
+            if is_tensor(held) or (is_state(held) and type(value) is not types.GeneratorType):
+                return True
+            if id(held) not in seen and issubclass(type(held), _SEE_THROUGH):
+                seen.add(id(held))
+                pending.append(held)
+    return False
+
+
+def _referents(value: Any) -> Iterable[object]:
+    return value.ravel().tolist() if _is_array_of_objects(value) else gc.get_referents(value)

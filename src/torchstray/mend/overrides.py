@@ -13,14 +13,13 @@ from torchstray.compat.conversion import APPLY, Convert, conversion_of
 from torchstray.compat.registration import LOAD, REPLICATE
 from torchstray.mend import checkpoints, own_code, stored
 from torchstray.mend.carrying import carry
-from torchstray.mend.closures import closures_copied, is_in_closure
-from torchstray.mend.homes import ModuleTree, settle
+from torchstray.mend.copies import closures_copied, is_in_closure, replicate
 from torchstray.mend.members import has_adopted_its_parent, refresh
 from torchstray.mend.methods import Override, overrides_in, set_aside
+from torchstray.mend.module_tree import ModuleTree, assign_owners
+from torchstray.mend.plan import MovePlan
 from torchstray.mend.record import is_repaired, record_of
-from torchstray.mend.relocation import MoveTransaction
-from torchstray.mend.replicas import replicate
-from torchstray.mend.survey import MovePlan
+from torchstray.mend.transaction import MoveTransaction
 from torchstray.state.contents import unlisted_layers
 
 MOVES = ("to", "cuda", "cpu")
@@ -30,15 +29,15 @@ _ALWAYS = (APPLY, REPLICATE, "__reduce_ex__")
 _WITH_MEMBERS = ("named_modules", "train", "state_dict", LOAD)
 
 
-def install_overrides(household: ModuleTree) -> None:
-    """Settle the model, and give each of its modules the overrides that it needs."""
-    settle(household)
-    for module, holdings in household.members:
+def install_overrides(tree: ModuleTree) -> None:
+    """Register what the model holds, and give each of its modules the overrides that it needs."""
+    assign_owners(tree)
+    for module, references in tree.members:
         record = record_of(module)
         install(module, [*_ALWAYS, *bypassing_moves(module)])
         if record.watched or record.promoted:
             install(module, _WITH_MEMBERS)
-        if any(map(is_in_closure, holdings)):
+        if any(map(is_in_closure, references)):
             install(module, ["__deepcopy__"])
 
 
@@ -69,17 +68,15 @@ def _apply(module: nn.Module, fn: Convert, *args: Any, **kwargs: Any) -> Any:
         return getattr(type(module), APPLY)(module, convert, *args, **kwargs)
 
     _refresh(module)
-    survey = carry(module, fn, own_move, recurse=kwargs.get("recurse", args[0] if args else True))
-    if is_repaired(module) and _has_newcomers(survey):
+    plan = carry(module, fn, own_move, recurse=kwargs.get("recurse", args[0] if args else True))
+    if is_repaired(module) and _has_newcomers(plan):
         install_overrides(ModuleTree(module))
     return module
 
 
-def _has_newcomers(survey: MovePlan) -> bool:
-    parameters = (node for node in survey.tensors if isinstance(node.value, nn.Parameter))
-    return not all(map(is_repaired, survey.all_modules())) or not all(
-        node.is_registered for node in parameters
-    )
+def _has_newcomers(plan: MovePlan) -> bool:
+    parameters = (node for node in plan.tensors if isinstance(node.value, nn.Parameter))
+    return not all(map(is_repaired, plan.all_modules())) or not all(node.is_registered for node in parameters)
 
 
 def _bypassing_move(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -134,9 +131,9 @@ def _load(module: nn.Module, *args: Any, **kwargs: Any) -> None:
 
 def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     with closures_copied(module, memo), set_aside(module, ["__deepcopy__"]):
-        twin = copy.deepcopy(module, memo)
-    install(twin, ["__deepcopy__"])
-    return twin
+        duplicate = copy.deepcopy(module, memo)
+    install(duplicate, ["__deepcopy__"])
+    return duplicate
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
@@ -146,9 +143,9 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
     # A shallow copy would share the overrides, and so move the original. Only the caller tells it apart.
     if sys._getframe(2).f_code is copy.copy.__code__:
         with set_aside(module, names):
-            twin = copy.copy(module)
-        install(twin, names)
-        return lambda: twin, ()
+            duplicate = copy.copy(module)
+        install(duplicate, names)
+        return lambda: duplicate, ()
     if kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__:
         return kind.__reduce_ex__(module, protocol)
     with set_aside(module, names):

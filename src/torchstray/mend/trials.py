@@ -4,28 +4,60 @@ Each trial moves or casts the model itself and calls it. All of that is undone a
 """
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchstray.auditing.request import Inputs
+from torchstray.auditing import report_on
+from torchstray.auditing.rehearsal import UnusableModelError
+from torchstray.auditing.request import Request
+from torchstray.compat.backing import real_device
 from torchstray.compat.conversion import Convert, apply_to, conversion_of
 from torchstray.devices.simulation import Simulation, active
-from torchstray.diagnose.findings import first_line
-from torchstray.mend.constants import Constant, constants_in, could_be_lengths, decide
-from torchstray.mend.homes import ModuleTree
+from torchstray.diagnose.findings import first_line, format_location
+from torchstray.mend.constants import Constant, Provenance, constants_in, could_be_lengths, decide
+from torchstray.mend.module_tree import ModuleTree
 from torchstray.mend.moving import moved_copy
-from torchstray.mend.provenance import Provenance
+from torchstray.state.arguments import Inputs
 from torchstray.state.snapshot import preserved
 from torchstray.state.walk import walk
 
 # The second is for a model with an operation that has no half-precision kernel on the CPU.
 _TRIAL_DTYPES = (torch.bfloat16, torch.float64)
 _MOST_TRIALS = 64
+
+
+def learn_from(model: nn.Module, inputs: Inputs) -> Iterator[str]:
+    """Decide what stays on the CPU or uncast, and give a sentence for each thing that is still wrong."""
+    tensors = (reference.value for reference in walk(model) if isinstance(reference.value, Tensor))
+    if elsewhere := {real_device(tensor).type for tensor in tensors} - {"cpu"}:
+        yield (
+            f"the example inputs were not used, because {type(model).__name__} has tensors on "
+            f"{', '.join(sorted(elsewhere))}. Call repair while it is on the CPU."
+        )
+        return
+    trials = _Trials(model, inputs)
+    decide(ModuleTree(model), "left", trials.must_stay_on_cpu())
+    decide(ModuleTree(model), "uncast", trials.work_uncast())
+    yield from _unmended(model, inputs)
+
+
+def _unmended(model: nn.Module, inputs: Inputs) -> Iterator[str]:
+    simulation = active()
+    request = Request.checked(model, inputs, None, simulation.device if simulation else "cuda", None)
+    try:
+        report = report_on(replace(request, trains=False))
+    except UnusableModelError as error:
+        yield f"the repair could not be checked. {error}"
+        return
+    for finding in report.errors:
+        where = f" ({format_location(finding.location)})" if finding.location else ""
+        remedy = f"\nhelp: {finding.help}" if finding.help else ""
+        yield f"repair cannot mend this {finding.rule}{where}: {finding.message}{remedy}"
 
 
 @dataclass(frozen=True)
@@ -36,7 +68,7 @@ class _Outcome:
     """Of the outputs."""
 
 
-class Trials:
+class _Trials:
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         """Raises `ValueError` if the model cannot be called with these inputs at all."""
         self._model = model
@@ -112,10 +144,10 @@ class Trials:
             # The program's own observers should not hear of a trial.
             if simulation := simulation or _unobserved_simulation():
                 stack.enter_context(simulation)
-            household = ModuleTree(model)
-            decide(household, "left", left)
-            decide(household, "uncast", uncast)
-            del household
+            tree = ModuleTree(model)
+            decide(tree, "left", left)
+            decide(tree, "uncast", uncast)
+            del tree
             try:
                 apply_to(model, conversion_of("to", device, dtype))
                 args, kwargs = self._inputs_for(conversion_of("to", device, dtype), moves_lengths)
@@ -126,7 +158,7 @@ class Trials:
                     output = model(*args, **kwargs)
             except Exception as error:
                 return _Outcome(provenance, error)
-            tensors = (holding.value for holding in walk([output]) if isinstance(holding.value, Tensor))
+            tensors = (reference.value for reference in walk([output]) if isinstance(reference.value, Tensor))
             return _Outcome(provenance, None, tuple(tensor.dtype for tensor in tensors))
 
     def _inputs_for(self, convert: Convert, moves_lengths: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import gc
+import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,7 +16,6 @@ from torch import nn
 
 from torchstray.compat.modules import BOOKKEEPING, own_buffers, own_children, own_parameters
 from torchstray.state.holding import ReferenceKind
-from torchstray.state.memos import MEMOISER, entries_of
 
 Entry = tuple[ReferenceKind, Any, Any]
 """A slot, a key and a value."""
@@ -37,6 +37,7 @@ _BUILT_IN_MEMBERS = {
     types.BuiltinMethodType: ("__self__",),
     types.FunctionType: ("__defaults__", "__kwdefaults__"),
 }
+MEMOISER: type = type(functools.lru_cache(len))
 
 
 @dataclass(frozen=True)
@@ -185,3 +186,24 @@ def _is_class_state(name: str, held: object) -> bool:
     if kind in ATOMS or name.endswith("__") or name.startswith((OWN_PREFIX, "_abc_")):
         return False
     return kind is MEMOISER or not hasattr(kind, "__get__")
+
+
+def table_of(memoised: Any) -> dict[Any, Any]:
+    """The dict whose keys are the remembered arguments. Its values are results only if it is unbounded."""
+    attributes = vars(memoised)
+    tables = [
+        found for found in gc.get_referents(memoised) if type(found) is dict and found is not attributes
+    ]
+    return tables[-1] if tables else {}
+
+
+def entries_of(memoised: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """Each remembered call, as its arguments and its result."""
+    table = table_of(memoised)
+    if memoised.cache_info().maxsize is None:
+        entries = list(table.items())
+    else:
+        # A bounded cache shows the collector each of its links as a key, followed by its result.
+        keys, referents = set(map(id, table)), gc.get_referents(memoised)
+        entries = [pair for pair in itertools.pairwise(referents) if id(pair[0]) in keys]
+    return [(key if type(key) is tuple else (key,), result) for key, result in entries]

@@ -27,18 +27,18 @@ def shallow_copy(value: Any, layout: Layout) -> Any:
         return types.CellType(value.cell_contents)
     if kind is types.MappingProxyType:
         return types.MappingProxyType(dict(behind_proxy(value)))
-    twin = _same_items(value)
-    attributes = layout.attributes(twin)
+    duplicate = _same_items(value)
+    attributes = layout.attributes(duplicate)
     attributes.update(layout.attributes(value))
     if not issubclass(kind, functools.partial):
         for name, held in layout.filled_members(value):
-            layout.members[name].__set__(twin, held)
+            layout.members[name].__set__(duplicate, held)
     if layout.is_module:
         attributes.update({name: copy.copy(attributes[name]) for name in BOOKKEEPING & attributes.keys()})
     if issubclass(kind, distributions.Transform):
         # A transform remembers its inverse weakly, and that one still inverts the original.
         attributes.update({name: None for name, held in attributes.items() if type(held) is weakref.ref})
-    return twin
+    return duplicate
 
 
 def _same_items(value: Any) -> Any:
@@ -58,9 +58,9 @@ def _same_items(value: Any) -> Any:
             return _immutable(kind, base, base.__iter__(value))
     for mutable in (list, set):
         if issubclass(kind, mutable):
-            twin: Any = mutable.__new__(kind)
-            mutable.__init__(twin, mutable.__iter__(value))
-            return twin
+            duplicate: Any = mutable.__new__(kind)
+            mutable.__init__(duplicate, mutable.__iter__(value))
+            return duplicate
     try:
         return object.__new__(kind)
     except TypeError:  # A built-in base keeps state that only the type itself can copy.
@@ -69,12 +69,12 @@ def _same_items(value: Any) -> Any:
 
 def _same_pairs(mapping: Any) -> Any:
     base = dict_base(mapping)
-    twin = base.__new__(type(mapping))
+    duplicate = base.__new__(type(mapping))
     for key, held in base.items(mapping):
-        base.__setitem__(twin, key, held)
+        base.__setitem__(duplicate, key, held)
     if isinstance(mapping, collections.defaultdict):
-        object.__setattr__(twin, "default_factory", mapping.default_factory)
-    return twin
+        object.__setattr__(duplicate, "default_factory", mapping.default_factory)
+    return duplicate
 
 
 def dict_base(mapping: object) -> Any:
@@ -85,9 +85,9 @@ def dict_base(mapping: object) -> Any:
 def with_items(original: Any, items: Iterable[Any], layout: Layout) -> Any:
     """A tuple or frozenset of the same type, with other items."""
     kind = type(original)
-    twin = _immutable(kind, tuple if issubclass(kind, tuple) else frozenset, items)
-    layout.attributes(twin).update(layout.attributes(original))
-    return twin
+    duplicate = _immutable(kind, tuple if issubclass(kind, tuple) else frozenset, items)
+    layout.attributes(duplicate).update(layout.attributes(original))
+    return duplicate
 
 
 def _immutable(kind: Any, base: Any, items: Iterable[Any]) -> Any:
@@ -98,10 +98,10 @@ def _immutable(kind: Any, base: Any, items: Iterable[Any]) -> Any:
 def function_with(function: Any, closure: Iterable[types.CellType] | None) -> types.FunctionType:
     """A function with the same code, and other cells."""
     cells = None if closure is None else tuple(closure)
-    twin = types.FunctionType(
+    duplicate = types.FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__, cells
     )
     for name in ("__kwdefaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
-        setattr(twin, name, getattr(function, name))
-    vars(twin).update(vars(function))
-    return twin
+        setattr(duplicate, name, getattr(function, name))
+    vars(duplicate).update(vars(function))
+    return duplicate

@@ -10,7 +10,7 @@ from torch import nn
 
 
 class ReferenceKind(Enum):
-    """How an object holds a value. The comments say what a holding's `key` is."""
+    """How an object holds a value. The comments say what a reference's `key` is."""
 
     ROOT = auto()
     PARAMETER = auto()  # The registered name, here and for the next two.
@@ -43,7 +43,7 @@ class Reference:
     """Whether `torchstray.ignore` covers it, or something above it."""
 
     def __repr__(self) -> str:
-        return f"<Holding {self.path or 'root'}: {type(self.value).__name__}>"
+        return f"<Reference {self.path or 'root'}: {type(self.value).__name__}>"
 
     @property
     def path(self) -> str:
@@ -56,25 +56,25 @@ class Reference:
 
     def path_from(self, ancestor: "Reference | None") -> str:
         steps = []
-        for holding in self.lineage():
-            if holding is ancestor:
+        for reference in self.lineage():
+            if reference is ancestor:
                 break
-            steps.append(holding._step())
+            steps.append(reference._step())
         return "".join(reversed(steps)).removeprefix(".")
 
     def lineage(self) -> Iterator["Reference"]:
-        """This holding, its parent, and so on up to the root."""
-        holding: Reference | None = self
-        while holding is not None:
-            yield holding
-            holding = holding.parent
+        """This reference, its parent, and so on up to the root."""
+        reference: Reference | None = self
+        while reference is not None:
+            yield reference
+            reference = reference.parent
 
     @property
     def attribute(self) -> "Reference":
-        """The holding on the way here that the nearest module above holds directly."""
-        for holding in self.lineage():
-            if holding.parent is not None and issubclass(type(holding.parent.value), nn.Module):
-                return holding
+        """The reference on the way here that the nearest module above holds directly."""
+        for reference in self.lineage():
+            if reference.parent is not None and issubclass(type(reference.parent.value), nn.Module):
+                return reference
         return self
 
     @property

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 
 from torchstray.compat.modules import BOOKKEEPING
 from torchstray.compat.storage import disable_torch_function, set_version, storage_of, version_of
-from torchstray.state.contents import OWN_PREFIX, Layout
-from torchstray.state.memos import MEMOISER, table_of
+from torchstray.state.contents import MEMOISER, OWN_PREFIX, Layout, table_of
 from torchstray.state.walk import Walk
 
 Undo = Callable[[], object]
@@ -42,7 +41,7 @@ def references_preserved(root: object) -> Iterator[list[Any]]:
 def remember_references(root: object, stack: ExitStack) -> list[Any]:
     """Make `stack` put every object in `root` back as it is now, and give those objects."""
     walk = Walk(root)
-    values = list({id(holding.value): holding.value for holding in walk}.values())
+    values = list({id(reference.value): reference.value for reference in walk}.values())
     for value in values:
         for undo in _undos(value, walk.layout(value)):
             stack.callback(undo)

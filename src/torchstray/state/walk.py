@@ -1,7 +1,7 @@
 """The one walk over what a module holds."""
 
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, jit, nn
@@ -14,12 +14,21 @@ from torchstray.state.ignoring import ignored_names
 
 def walk(root: object) -> Iterator[Reference]:
     """Every reference to a tensor or module in `root`, except ignored ones. See `Walk` for the order."""
-    return (holding for holding in Walk(root) if not holding.ignored and is_state(holding.value))
+    return (reference for reference in Walk(root) if not reference.ignored and is_state(reference.value))
 
 
 def is_state(value: object) -> bool:
     # `isinstance` would read `__class__`, which a proxy can turn into a property.
     return issubclass(type(value), (Tensor, nn.Module))
+
+
+def tensors_among(values: Iterable[object]) -> Iterator[Tensor]:
+    """The tensors in a call's arguments or results. Far cheaper than a walk: it enters only sequences."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_among(value)
 
 
 class Walk:
@@ -28,7 +37,7 @@ class Walk:
     An object that is held twice appears twice, and its contents once. All that is registered comes first,
     so the first path to a thing is its registered one if it has any. The walk is iterative, survives
     cycles, and runs no code of the user's. It does not enter the root's parents, nor what `boundaries` names.
-    A holding below the root that `enters` refuses appears without its contents, and a registered
+    A reference below the root that `enters` refuses appears without its contents, and a registered
     thing whose id is in `omits` does not appear under its registered name.
     """
 
@@ -64,19 +73,21 @@ class Walk:
         """Yield `start` and all that is registered below it, and queue the rest of their contents."""
         stack = [start]
         while stack:
-            holding = stack.pop()
-            yield holding
-            value = holding.value
+            reference = stack.pop()
+            yield reference
+            value = reference.value
             if id(value) in self._entered:
                 continue
-            if self._enters is not None and holding.parent is not None and not self._enters(holding):
+            if self._enters is not None and reference.parent is not None and not self._enters(reference):
                 continue
             self._entered[id(value)] = value
-            self._pending.append(holding)
+            self._pending.append(reference)
             if issubclass(type(value), nn.Module):
                 marked = ignored_names(value)
                 stack += [
-                    Reference(held, holding, slot, key, holding.registered, holding.ignored or key in marked)
+                    Reference(
+                        held, reference, slot, key, reference.registered, reference.ignored or key in marked
+                    )
                     for slot, key, held in registered_contents(value)
                     if id(held) not in self._omits
                 ][::-1]
@@ -89,11 +100,11 @@ class Walk:
         for slot, key, held in layout.contents(holder.value):
             if not self._belongs(held) or (slot is ReferenceKind.MEMO and self._is_for_another_module(key)):
                 continue
-            holding = Reference(held, holder, slot, key, False, holder.ignored or key in marked)
-            if holding.ignored and not holder.ignored:
-                self._postponed.append(holding)
+            reference = Reference(held, holder, slot, key, False, holder.ignored or key in marked)
+            if reference.ignored and not holder.ignored:
+                self._postponed.append(reference)
             else:
-                yield from self._enter(holding)
+                yield from self._enter(reference)
 
     def _belongs(self, value: Any) -> bool:
         layout = self.layout(value)

@@ -1,6 +1,6 @@
 """Replacing an object wherever a model holds it, without running any code of the user's.
 
-A mutable holder is written to. An immutable or borrowed one is rebuilt, and then replaced in its turn, so
+A mutable holder is written to. An immutable or shared one is rebuilt, and then replaced in its turn, so
 references that were identical stay identical.
 """
 
@@ -14,7 +14,7 @@ from torchstray.compat.modules import own_buffers, own_children, own_parameters
 from torchstray.state.contents import Layout, behind_proxy
 from torchstray.state.copies import dict_base, function_with, shallow_copy, with_items
 from torchstray.state.holding import ReferenceKind
-from torchstray.state.references import Node, Place
+from torchstray.state.object_graph import Node, Place
 
 _TABLES: dict[ReferenceKind, Callable[[Any], Any]] = {
     ReferenceKind.PARAMETER: own_parameters,
@@ -56,9 +56,9 @@ class Writer:
         if (rebuilt := _rebuilt(before, layout, place, value)) is not None:
             holder.value = rebuilt
         else:
-            target = shallow_copy(before, layout) if holder.borrowed else before
+            target = shallow_copy(before, layout) if holder.copy_on_write else before
             _store(target, layout, place, value)
-            holder.value, holder.borrowed = target, False
+            holder.value, holder.copy_on_write = target, False
         place.held = id(value)
         return holder.value is not before
 

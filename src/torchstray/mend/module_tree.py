@@ -6,10 +6,10 @@ from collections import deque
 from torch import nn
 
 from torchstray.compat.modules import own_children, own_parameters
-from torchstray.mend.bundles import memory_key
-from torchstray.mend.members import is_member, is_module, is_vacant, own_holdings, refresh
+from torchstray.mend.members import is_member, is_vacant, own_references, refresh
+from torchstray.mend.policy import is_memoised, is_module, is_on_class, is_tensor
 from torchstray.mend.record import amend, record_of
-from torchstray.mend.treatment import is_memoised, is_on_class, is_tensor
+from torchstray.mend.storage_groups import memory_key
 from torchstray.state.boundaries import contains
 from torchstray.state.contents import unlisted_layers
 from torchstray.state.holding import Reference, ReferenceKind
@@ -31,11 +31,12 @@ class ModuleTree:
             if id(module) in self.paths:
                 continue
             self.paths[id(module)], self._parents[id(module)] = path, parent
-            holdings = list(own_holdings(module))
-            self.members.append((module, holdings))
-            layers = [holding for holding in holdings if self._leads_to_layer(module, holding)]
+            references = list(own_references(module))
+            self.members.append((module, references))
+            layers = [reference for reference in references if self._leads_to_layer(module, reference)]
             entries = [
-                (holding.slot, (holding.value, module, self.path(module, holding))) for holding in layers
+                (reference.slot, (reference.value, module, self.path(module, reference)))
+                for reference in layers
             ]
             pending.extendleft(entry for slot, entry in reversed(entries) if slot is ReferenceKind.CHILD)
             pending.extend(entry for slot, entry in entries if slot is not ReferenceKind.CHILD)
@@ -44,8 +45,8 @@ class ModuleTree:
     def modules(self) -> list[nn.Module]:
         return [module for module, _ in self.members]
 
-    def path(self, module: nn.Module, holding: Reference) -> str:
-        return f"{self.paths[id(module)]}.{holding.path}".removeprefix(".")
+    def path(self, module: nn.Module, reference: Reference) -> str:
+        return f"{self.paths[id(module)]}.{reference.path}".removeprefix(".")
 
     def is_above(self, value: object, module: nn.Module) -> bool:
         parent = self._parents[id(module)]
@@ -53,30 +54,32 @@ class ModuleTree:
             parent = self._parents[id(parent)]
         return parent is not None
 
-    def _leads_to_layer(self, module: nn.Module, holding: Reference) -> bool:
-        if holding.slot is ReferenceKind.CHILD:
+    def _leads_to_layer(self, module: nn.Module, reference: Reference) -> bool:
+        if reference.slot is ReferenceKind.CHILD:
             return True
-        if not is_module(holding.value) or is_on_class(holding) or is_memoised(holding):
+        if not is_module(reference.value) or is_on_class(reference) or is_memoised(reference):
             return False
-        return holding.path not in record_of(module).left and not contains(holding.value, self.root)
+        return reference.path not in record_of(module).left and not contains(reference.value, self.root)
 
 
-def settle(household: ModuleTree) -> None:
+def assign_owners(tree: ModuleTree) -> None:
     """Give each hidden layer and trainable tensor one module that registers it."""
-    homes = _registered_homes(household)
-    for module, holdings in household.members:
+    owners = _registered_owners(tree)
+    for module, references in tree.members:
         record = record_of(module)
-        members = [holding for holding in holdings if is_member(holding, record)]
-        parents = {holding.path for holding in members if household.is_above(holding.value, module)}
+        members = [reference for reference in references if is_member(reference, record)]
+        parents = {reference.path for reference in members if tree.is_above(reference.value, module)}
         elsewhere = {
-            holding.path
-            for holding in members
-            if (home := homes.setdefault(id(holding.value), module)) is not module
-            and not contains(module, home)
+            reference.path
+            for reference in members
+            if (owner := owners.setdefault(id(reference.value), module)) is not module
+            and not contains(module, owner)
         }
-        watched = {holding.attribute.key for holding in members}
+        watched = {reference.attribute.key for reference in members}
         watched |= {
-            holding.key for holding in holdings if holding is holding.attribute and is_vacant(holding.value)
+            reference.key
+            for reference in references
+            if reference is reference.attribute and is_vacant(reference.value)
         }
         amend(
             module,
@@ -85,30 +88,30 @@ def settle(household: ModuleTree) -> None:
             watched=record.watched | watched,
             last_seen=None,
         )
-    for module in reversed(household.modules):
+    for module in reversed(tree.modules):
         if record_of(module).watched:
             refresh(module)
-    _link_sharers(household)
+    _link_sharers(tree)
 
 
-def _registered_homes(household: ModuleTree) -> dict[int, nn.Module]:
-    homes: dict[int, nn.Module] = {}
-    for module in household.modules:
+def _registered_owners(tree: ModuleTree) -> dict[int, nn.Module]:
+    owners: dict[int, nn.Module] = {}
+    for module in tree.modules:
         registered = {**own_parameters(module), **own_children(module), **unlisted_layers(module)}
         for name, held in registered.items():
             if name not in ignored_names(module):
-                homes.setdefault(id(held), module)
-    return homes
+                owners.setdefault(id(held), module)
+    return owners
 
 
-def _link_sharers(household: ModuleTree) -> None:
+def _link_sharers(tree: ModuleTree) -> None:
     """A child that moves by itself must also reach the references that other modules have to its memory."""
     users: dict[object, list[tuple[nn.Module, object]]] = {}
-    for module, holdings in household.members:
-        for holding in holdings:
-            if is_tensor(holding.value) and not is_on_class(holding):
-                users.setdefault(memory_key(holding.value) or id(holding.value), []).append(
-                    (module, holding.value)
+    for module, references in tree.members:
+        for reference in references:
+            if is_tensor(reference.value) and not is_on_class(reference):
+                users.setdefault(memory_key(reference.value) or id(reference.value), []).append(
+                    (module, reference.value)
                 )
     sharers: dict[int, nn.Module] = {}
     for uses in users.values():
@@ -117,7 +120,7 @@ def _link_sharers(household: ModuleTree) -> None:
         if not is_one_parameter and any(module is not uses[0][0] for module, _ in uses):
             sharers |= {id(module): module for module, _ in uses}
     if sharers:
-        link = weakref.ref(household.root)
+        link = weakref.ref(tree.root)
         for module in sharers.values():
             amend(module, root=link, sharers=())
-        amend(household.root, root=link, sharers=tuple(map(weakref.ref, sharers.values())))
+        amend(tree.root, root=link, sharers=tuple(map(weakref.ref, sharers.values())))

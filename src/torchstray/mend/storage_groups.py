@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchstray.compat.conversion import Convert, base_of, is_wrapper
 from torchstray.compat.storage import disable_torch_function, storage_of
-from torchstray.state.references import Node
+from torchstray.state.object_graph import Node
 
 # Slices of one storage that do not overlap share nothing that a program can see. Above this size they move
 # one by one, since a checkpoint that is mapped into memory puts a whole model in one storage.
@@ -83,22 +83,22 @@ def memory_key(tensor: Tensor) -> tuple[int, torch.dtype] | None:
         return None if storage is None else (id(storage), tensor.dtype)
 
 
-def bundled(nodes: Iterable[Node], keeps_graph: bool) -> Iterator[StorageGroup]:
+def storage_groups(nodes: Iterable[Node], keeps_graph: bool) -> Iterator[StorageGroup]:
     """`keeps_graph`: gradients must flow from the results back to leaves, which therefore move singly."""
     groups: dict[object, list[Node]] = {}
     for node in nodes:
         groups.setdefault(memory_key(node.value) or node, []).append(node)
-    for group in groups.values():
-        if len(group) == 1:
-            yield StorageGroup(group)
+    for sharers in groups.values():
+        if len(sharers) == 1:
+            yield StorageGroup(sharers)
         else:
-            yield from _split(group, keeps_graph)
+            yield from _split(sharers, keeps_graph)
 
 
-def _split(group: list[Node], keeps_graph: bool) -> list[StorageGroup]:
-    by_id = {id(node.value): node for node in group}
+def _split(sharers: list[Node], keeps_graph: bool) -> list[StorageGroup]:
+    by_id = {id(node.value): node for node in sharers}
     joint, single, views = [], [], []
-    for node in group:
+    for node in sharers:
         tensor = node.value
         base = by_id.get(id(base_of(tensor)))
         if not tensor.requires_grad or (tensor.is_leaf and not keeps_graph):
@@ -107,11 +107,11 @@ def _split(group: list[Node], keeps_graph: bool) -> list[StorageGroup]:
             views.append(View(node, Geometry.of(tensor), base, Geometry.of(base.value)))
         else:
             single.append([node])
-    bundles = [StorageGroup(members) for members in (*_overlapping(joint), *single)]
-    homes = {node: bundle for bundle in bundles for node in bundle.members}
+    groups = [StorageGroup(members) for members in (*_overlapping(joint), *single)]
+    owners = {node: group for group in groups for node in group.members}
     for view in views:
-        homes[view.base].views.append(view)
-    return bundles
+        owners[view.base].views.append(view)
+    return groups
 
 
 def _overlapping(nodes: list[Node]) -> list[list[Node]]:

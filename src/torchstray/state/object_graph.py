@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchstray.compat.registration import call_hooks
+from torchstray.state.contents import MEMOISER
 from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
-from torchstray.state.memos import MEMOISER
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +31,7 @@ class Node:
     route: Reference = field(default_factory=lambda: Reference(None))
     """The first way to it, without the values."""
     places: list[Place] = field(default_factory=list)
-    borrowed: bool = False
+    copy_on_write: bool = False
     """Others than this model may hold it, so it is copied before it is first written to."""
     memoised: bool = False
     """An `lru_cache` holds it, where nothing can be written."""
@@ -52,7 +52,7 @@ class ObjectGraph:
     def __init__(self) -> None:
         self._nodes: dict[int, Node] = {}
         self._contents: dict[Node, list[Node]] = {}
-        self._on_loan: list[Node] = []
+        self._shared: list[Node] = []
         self._has_cells = False
 
     def __iter__(self) -> Iterator[Node]:
@@ -61,24 +61,24 @@ class ObjectGraph:
     def find(self, value: object) -> Node | None:
         return self._nodes.get(id(value))
 
-    def add(self, holding: Reference) -> Node:
-        """Take in one holding, after its parent."""
-        if holding.parent is None:
-            return self._node(holding.value, Reference(None))
-        holder, slot, key = self._nodes[id(holding.parent.value)], holding.slot, holding.key
-        node = self._node(holding.value, Reference(None, holder.route, slot, key))
+    def add(self, reference: Reference) -> Node:
+        """Take in one reference, after its parent."""
+        if reference.parent is None:
+            return self._node(reference.value, Reference(None))
+        holder, slot, key = self._nodes[id(reference.parent.value)], reference.slot, reference.key
+        node = self._node(reference.value, Reference(None, holder.route, slot, key))
         is_function = type(holder.value) is types.FunctionType
         if slot is ReferenceKind.CLASS_ATTRIBUTE or (is_function and slot is ReferenceKind.MEMBER):
-            self._on_loan.append(node)
+            self._shared.append(node)
         if slot is ReferenceKind.CELL:
             holder, slot, key = self._cell(holder, key), ReferenceKind.MEMBER, "cell_contents"
         self._link(holder, slot, key, node)
         return node
 
     def mark_shared(self, also: Iterable[Node] = ()) -> None:
-        """Once all is added: work out what may not be written to. `also` is borrowed, with its contents."""
-        for node in self._below([*self._on_loan, *also], _changes_in_place):
-            node.borrowed = True
+        """Once all is added: work out what may not be written to. That covers `also`, with its contents."""
+        for node in self._below([*self._shared, *also], _changes_in_place):
+            node.copy_on_write = True
         memoisers = [node for node in self if type(node.value) is MEMOISER]
         for node in self._below(memoisers, lambda value: issubclass(type(value), nn.Module)):
             node.memoised = True
@@ -89,7 +89,7 @@ class ObjectGraph:
             for hook in call_hooks(module):
                 cells = hook.__closure__ if type(hook) is types.FunctionType else None
                 for cell in filter(None, map(self.find, cells or ())):
-                    cell.borrowed = False
+                    cell.copy_on_write = False
 
     def _below(self, starts: list[Node], stops: Callable[[Any], bool]) -> set[Node]:
         found: set[Node] = set()
@@ -104,7 +104,9 @@ class ObjectGraph:
         node = self._nodes.get(id(value))
         if node is None:
             # `copy.deepcopy` shares functions between a model and its copy.
-            node = self._nodes[id(value)] = Node(value, route, borrowed=type(value) is types.FunctionType)
+            node = self._nodes[id(value)] = Node(
+                value, route, copy_on_write=type(value) is types.FunctionType
+            )
         return node
 
     def _link(self, holder: Node, slot: ReferenceKind, key: Any, node: Node) -> None:
@@ -113,7 +115,7 @@ class ObjectGraph:
 
     def _cell(self, function: Node, position: int) -> Node:
         cell = self._node(function.value.__closure__[position], function.route)
-        cell.borrowed = True
+        cell.copy_on_write = True
         self._has_cells = True
         self._link(function, ReferenceKind.CELL, position, cell)
         return cell
