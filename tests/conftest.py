@@ -1,4 +1,4 @@
-"""Runs whole programs in processes of their own, none of which outlives its test."""
+"""Fails a test on any contained fault of ours, and runs whole programs in processes that end with it."""
 
 import json
 import linecache
@@ -32,6 +32,32 @@ class Run:
             (finding["rule"], line.rpartition("#")[2].strip())
             for finding, line in zip(self.findings, lines, strict=True)
         ]
+
+
+@pytest.fixture(scope="session")
+def fault_log(tmp_path_factory):
+    """Child processes inherit the variable, so their faults land here too."""
+    log = tmp_path_factory.mktemp("faults") / "log"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHSTRAY_FAULT_LOG", str(log))
+        yield log
+
+
+@pytest.fixture(autouse=True)
+def no_contained_fault(fault_log):
+    yield
+    if fault_log.exists():
+        faults = fault_log.read_text()
+        fault_log.unlink()
+        pytest.fail(faults, pytrace=False)
+
+
+@pytest.fixture
+def provoked_fault(fault_log, no_contained_fault):
+    """For a test that breaks torchstray on purpose."""
+    yield
+    assert fault_log.exists(), "No fault was contained."
+    fault_log.unlink()
 
 
 class Launcher:

@@ -6,7 +6,6 @@ import textwrap
 
 import pytest
 
-from torchstray.diagnose import containment
 from torchstray.running import Program, RunOptions, run_program
 
 PRELUDE = """\
@@ -49,7 +48,6 @@ def as_marked(run):
         findings = sorted(outcome.report.at_least("warning"), key=lambda finding: finding.line or 0)
         assert [(f.line, f.severity, f.rule, f.path) for f in findings] == marked, str(outcome.report)
         assert outcome.status == status
-        assert not [caveat for caveat in outcome.report.caveats if caveat.startswith(containment.PREFIX)]
         return findings
 
     return as_marked

@@ -1,8 +1,10 @@
 """One walk over a model, indexed for the questions that diagnosis asks."""
 
+import inspect
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
+from types import CodeType, FunctionType
 
 from torch import Tensor, UntypedStorage, nn
 
@@ -44,13 +46,13 @@ class ModelIndex:
     @cached_property
     def trained(self) -> frozenset[int]:
         """The ids of what `parameters()` gives an optimizer, which an override can widen."""
-        ids = {
-            id(reference.value) for reference in self.registered if reference.slot is ReferenceKind.PARAMETER
-        }
-        if isinstance(self.root, nn.Module) and len(self.registered) < len(self.tensors):
-            for module in (reference.value for reference in self.modules if reference.registered):
-                if _lists_own_parameters(module):
-                    ids.update(map(id, module.parameters()))
+        ids = {id(each.value) for each in self.registered if each.slot is ReferenceKind.PARAMETER}
+        kinds = {type(each.value) for each in self.modules if each.registered}
+        if names := {name for kind in kinds for name in _names_in_parameters_override(kind)}:
+            lists_all = not names.isdisjoint(("vars", "dir", "__dict__"))
+            for each in self.tensors:
+                if not each.registered and (lists_all or each.attribute.key in names):
+                    ids.add(id(each.value))
         return frozenset(ids)
 
     @cached_property
@@ -111,8 +113,21 @@ def _is_scratch(reference: Reference) -> bool:
     return False
 
 
-def _lists_own_parameters(module: nn.Module) -> bool:
-    kind = type(module)
-    return (
-        kind.parameters is not nn.Module.parameters or kind.named_parameters is not nn.Module.named_parameters
-    )
+def _names_in_parameters_override(kind: type) -> set[str]:
+    """The attributes that a class's own `parameters` mentions, also through its other methods.
+
+    Calling it instead could fail, or change the model.
+    """
+    members = [pair for base in kind.__mro__ if base is not nn.Module for pair in vars(base).items()]
+    names: set[str] = set()
+    pending = ["parameters", "named_parameters"]
+    for wanted in pending:
+        functions = (
+            each.fget if type(each) is property else each for name, each in members if name == wanted
+        )
+        codes = [inspect.unwrap(each).__code__ for each in functions if type(each) is FunctionType]
+        for code in codes:
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            pending += set(code.co_names) - names
+            names.update(code.co_names)
+    return names

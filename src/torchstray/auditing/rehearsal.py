@@ -24,6 +24,7 @@ from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.events import Mismatch, Observer
 from torchstray.devices.simulation import Simulation, active
 from torchstray.diagnose.diagnosis import Diagnosis
+from torchstray.diagnose.dispatch import Dispatcher
 from torchstray.diagnose.findings import NOT_SWITCHED, finding_for, first_line
 from torchstray.diagnose.untrained import built_in_forward
 from torchstray.diagnose.watches.registrations import Registrations
@@ -65,6 +66,7 @@ class _TrialRun(Observer):
         self._inputs = given.args, given.kwargs
         self._diagnosis = Diagnosis()
         self._diagnosis.moves.names_lines = False
+        self._diagnosis.dispatcher.add(Registrations(self._diagnosis.provenance_tracker))
         self._is_judging = False
         outer = active()
         gpus = outer.gpus if outer else request.device.index + 1
@@ -104,11 +106,10 @@ class _TrialRun(Observer):
         request = self._request
         with ExitStack() as stack:
             stack.enter_context(preserved(request.model, self._inputs, *request.optimizers))
-            self._simulation.observers += [self._diagnosis.provenance_tracker, self]
+            self._simulation.observers += [Dispatcher(self._diagnosis.provenance_tracker, self)]
             stack.callback(self._simulation.observers.clear)  # A cycle would keep the model alive.
             stack.enter_context(self._simulation)
             stack.enter_context(self._diagnosis.installed())
-            stack.enter_context(Registrations(self._diagnosis.provenance_tracker, lambda: None).installed())
             self._diagnosis.live_objects.modules.add(request.model, None)
             yield
 

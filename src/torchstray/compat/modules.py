@@ -29,6 +29,17 @@ def own_children(module: nn.Module) -> Mapping[str, Any]:
     return _table(module, "_modules")
 
 
+def parameters_below(module: nn.Module) -> list[Any]:
+    """What `parameters()` gives unless it is overridden, without calling any method of the module."""
+    modules, seen = [module], {id(module), id(None)}
+    for parent in modules:
+        children = {id(child): child for child in own_children(parent).values() if id(child) not in seen}
+        seen.update(children)
+        modules += children.values()
+    found = {id(each): each for owner in modules for each in own_parameters(owner).values()}
+    return [parameter for parameter in found.values() if parameter is not None]
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

@@ -1,25 +1,42 @@
-"""A failure of our own must not end the user's program, nor pass for theirs, nor go unsaid."""
+"""Catches faults of our own, so that they neither end the user's program nor go unreported."""
 
+import os
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.simulation import active
-from torchstray.diagnose.findings import first_line
+from torchstray.report.report import FAULT_PREFIX
 
-PREFIX = "A fault in torchstray"
+LOG_VARIABLE = "TORCHSTRAY_FAULT_LOG"
+"""Names a file to which the traceback of each fault is added."""
 
 
 @contextmanager
 def contained(activity: str) -> Iterator[None]:
-    """Look at the program's objects, unseen by it. They can be anything, and threads can change them."""
+    """Run the block unseen by the program, and record an exception in it as a fault of ours.
+
+    `activity` finishes the sentence "A fault in torchstray kept it from ...".
+    """
     try:
         with disable_torch_function():
             yield
     except Exception as error:
-        sentence = f"{PREFIX} kept it from {activity}. {type(error).__name__}: {first_line(error)}"
-        if (simulation := active()) is None:
-            print(sentence, file=sys.stderr)
-        elif sentence not in simulation.caveats:
-            simulation.caveats.append(sentence)
+        record_fault(activity, error)
+
+
+def record_fault(activity: str, error: Exception) -> None:
+    summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+    sentence = f"{FAULT_PREFIX} kept it from {activity}. {summary}"
+    if (simulation := active()) is None:
+        print(sentence, file=sys.stderr)
+    elif sentence in simulation.caveats:
+        return
+    else:
+        simulation.caveats.append(sentence)
+    if log := os.environ.get(LOG_VARIABLE):
+        with suppress(OSError), Path(log).open("a", encoding="utf-8") as file:
+            print(sentence, "".join(traceback.format_exception(error)), sep="\n", file=file)

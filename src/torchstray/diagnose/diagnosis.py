@@ -1,12 +1,10 @@
 """The observers and watches, assembled around one simulation."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.devices.events import Observer
 from torchstray.diagnose.blame import Blame
 from torchstray.diagnose.containment import contained
+from torchstray.diagnose.dispatch import Dispatcher
 from torchstray.diagnose.findings import FindingSet
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.diagnose.watches.moves import MoveWatch
@@ -25,12 +23,9 @@ class Diagnosis:
         self.provenance_tracker = ProvenanceTracker()
         self.moves = MoveWatch(self.provenance_tracker)
         self.blame = Blame(self.live_objects, self.moves, self.finding_set)
-        self.observers: list[Observer] = [self.provenance_tracker, self.blame]
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with self.live_objects.installed(), self.moves.installed():
-            yield
+        self.dispatcher = Dispatcher(self.provenance_tracker, self.blame, self.live_objects, self.moves)
+        self.observers: list[Observer] = [self.dispatcher]
+        self.installed = self.dispatcher.installed
 
     def findings(self) -> list[Finding]:
         """What is known now. Call it before the simulation ends, while tensors still have their devices."""
@@ -45,17 +40,9 @@ class FullDiagnosis(Diagnosis):
     def __init__(self) -> None:
         super().__init__()
         self.training = TrainingWatch(self.live_objects, self.provenance_tracker)
-        self.observers.append(self.training)
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with (
-            super().installed(),
-            self.training.installed(),
-            Registrations(self.provenance_tracker, self.training.note_change).installed(),
-            UnfilledWatch(self.finding_set).installed(),
-        ):
-            yield
+        self.dispatcher.add(
+            self.training, Registrations(self.provenance_tracker), UnfilledWatch(self.finding_set)
+        )
 
     def findings(self) -> list[Finding]:
         with contained("taking a last look at the models"):

@@ -5,6 +5,7 @@ import torch  # noqa: F401 - Before any module of ours is half loaded: see `diag
 from torchstray.compat.patching import patched
 from torchstray.devices.cuda.allocator import allocator_of
 from torchstray.devices.machine import Machine
+from torchstray.diagnose.dispatch import Dispatcher
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.profiling import foreach
 from torchstray.profiling.advice import Advisor
@@ -39,7 +40,10 @@ class Profiler:
         self._traffic.install(machine)
         machine.cleanup.enter_context(patched(foreach.patches(self._line_costs)))
         machine.cleanup.enter_context(self._steps.installed())
-        machine.global_observers += (self._traffic,)
+        machine.global_observers += (Dispatcher(self._traffic),)
+
+    def count_optimizer_step(self) -> None:
+        self._steps.count_optimizer_step()
 
     def findings(self) -> list[Finding]:
         return [repeat.constant.finding(repeat.tally) for repeat in self._repeats]

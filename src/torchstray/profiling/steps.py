@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchstray.compat.kernels import CALL_MODULE
+from torchstray.compat.modules import parameters_below
 from torchstray.compat.patching import patched
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
@@ -73,11 +73,11 @@ class Steps:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with (
-            register_optimizer_step_post_hook(lambda *_: self._tick(self._optimizer)),
-            patched([around_internal(CALL_MODULE, self._call_module)]),
-        ):
+        with patched([around_internal(CALL_MODULE, self._call_module)]):
             yield
+
+    def count_optimizer_step(self) -> None:
+        self._tick(self._optimizer)
 
     @property
     def running_module(self) -> int | None:
@@ -144,7 +144,7 @@ class Steps:
                 if len(self._models) >= _MOST_MODELS:  # Some loops make a new loss module in each step.
                     del self._models[min(self._models, key=lambda other: self._models[other].seconds)]
                 self._models[key] = _Model(Clock(f"call of {key[1]}"))
-                weights = (each for each in nn.Module.parameters(module) if not nn.parameter.is_lazy(each))
+                weights = (each for each in parameters_below(module) if not nn.parameter.is_lazy(each))
                 self._kernels.weights.update(map(shape_of, weights))
             model = self._models[key]
             sizes = (tensor.size(0) for tensor in tensors_in(inputs) if tensor.dim() > 1)

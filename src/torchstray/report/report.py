@@ -7,6 +7,9 @@ from torchstray.report.finding import Finding, Severity
 from torchstray.report.profile import Profile
 from torchstray.report.sources import Sources
 
+FAULT_PREFIX = "A fault in torchstray"
+"""How a caveat begins that tells of a fault of our own."""
+
 
 class StrayError(AssertionError):
     """A report has findings at or above the severity that the caller tolerates."""

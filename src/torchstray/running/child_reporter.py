@@ -2,30 +2,27 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchstray.analysis.stack import raised_at
 from torchstray.compat.processes import at_process_end, in_forked_children
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.events import Mismatch, Observer
+from torchstray.devices.events import Mismatch
 from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.diagnosis import FullDiagnosis
+from torchstray.diagnose.dispatch import Watch
 from torchstray.diagnose.findings import FindingSet, first_line, format_location
 from torchstray.postmortem import annotate
 from torchstray.report.finding import Finding
 from torchstray.report.report import Report
 from torchstray.running.child_processes import tell_of_step_limit
-from torchstray.running.child_results import ChildResult
-from torchstray.running.folder import new_stem
+from torchstray.running.child_results import ChildResult, new_stem
 from torchstray.running.native import Hardware
 from torchstray.running.ranks import own_rank
 
 
-class ChildReporter(Observer):
+class ChildReporter(Watch):
     """In the first process it sleeps, and wakes in each child that is forked from there."""
 
     def __init__(
@@ -45,19 +42,15 @@ class ChildReporter(Observer):
         self._blamed: list[Finding] = []
         self._name = f"Rank {os.environ['RANK']}" if "RANK" in os.environ else "A child process"
 
-    @contextmanager
-    def installed(self, folder: Path, head: int) -> Iterator[None]:
+    def start(self, folder: Path, head: int) -> None:
         self._folder, self._head = folder, head
         self._is_installed = True
-        self._simulation.observers.append(self)
         in_forked_children(self, ChildReporter._begin)
         if os.getpid() != head:
             self._begin()
-        try:
-            with register_optimizer_step_post_hook(lambda *_: self._on_step()):
-                yield
-        finally:
-            self._is_installed = False
+
+    def close(self) -> None:
+        self._is_installed = False
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         # One mismatch can be repeated a million times.
@@ -74,7 +67,7 @@ class ChildReporter(Observer):
             self._written = self._tally()
             at_process_end(self._end)
 
-    def _on_step(self) -> None:
+    def after_step(self, _optimizer: object) -> None:
         if self._stem is None:
             return
         steps = self._diagnosis.training.steps

@@ -1,13 +1,14 @@
 """What each child process has found and done so far, in a file that the first process reads."""
 
 import json
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchstray.report.json_format import from_data, to_data
 from torchstray.report.report import Report
-from torchstray.running.folder import post
 
 _SUFFIX = ".json"
 
@@ -45,3 +46,16 @@ def total(tallies: Sequence[ChildResult]) -> ChildResult:
 def tallies_in(folder: Path) -> list[ChildResult]:
     records = (json.loads(path.read_text()) for path in sorted(folder.glob(f"*{_SUFFIX}")))
     return [ChildResult(**record | {"report": from_data(record["report"])}) for record in records]
+
+
+def new_stem(folder: Path) -> Path:
+    """A name for this process's files. A process id can be used twice in a long run."""
+    return folder / f"{os.getpid()}-{os.urandom(4).hex()}"
+
+
+def post(file: Path, content: bytes) -> None:
+    """Write in one step, since the writer can be killed at any time. Does nothing once the run is over."""
+    draft = file.with_suffix(".draft")
+    with suppress(FileNotFoundError):
+        draft.write_bytes(content)
+        draft.replace(file)

@@ -1,35 +1,34 @@
 """`run --device native`: the machine's own devices, in the place of a simulation."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from torchstray.analysis.history import Values, history_of
+from torchstray.analysis.history import History, Values, history_of
+from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import Phase, user_location
-from torchstray.compat.hooks import around_moves
 from torchstray.compat.internals import RUN_BACKWARD
-from torchstray.compat.modules import own_parameters
 from torchstray.compat.patching import Patch, patched
-from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.placement import tensors_in
 from torchstray.diagnose.diagnosis import Diagnosis
+from torchstray.diagnose.dispatch import Watch
 from torchstray.state.tags import device_of
 
 
-class Hardware:
+class Hardware(Watch):
     """Tells its observers of each backward pass. It intercepts no other call, so those run at full speed."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:
-        self.observers = list(diagnosis.observers)
+        self._dispatcher = diagnosis.dispatcher
         self.caveats: list[str] = []
         self.operations = 0
         """Of the one sort that it sees: backward passes."""
         self._provenance_tracker = diagnosis.provenance_tracker
         self._devices: dict[str, None] = {}
+        self._histories: dict[int, dict[str, History]] = {}
         self._exit = ExitStack()
+        diagnosis.dispatcher.add(self)
 
     def account(self, passes: int, spread: str) -> str:
         """`passes` counts those of child processes too, and `spread` says so."""
@@ -37,10 +36,7 @@ class Hardware:
         return f"{passes:,} backward pass{'' if passes == 1 else 'es'}{spread}{place}, with nothing simulated"
 
     def __enter__(self) -> Self:
-        with ExitStack() as entry:
-            entry.enter_context(patched([self._backward_patch(), around_moves(_keeping_births)]))
-            entry.enter_context(register_module_parameter_registration_hook(self._on_parameter))
-            self._exit = entry.pop_all()
+        self._exit.enter_context(patched([self._backward_patch()]))
         return self
 
     def __exit__(self, *_exception: object) -> None:
@@ -59,24 +55,25 @@ class Hardware:
     def _on_backward(self, roots: list[Tensor]) -> None:
         self.operations += 1
         self._devices |= dict.fromkeys(str(device_of(root)) for root in roots)
-        with disable_torch_function():
-            for observer in self.observers:
-                observer.on_backward(roots)
+        self._dispatcher.on_backward(roots)
 
-    def _on_parameter(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+    def on_parameter(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         """Only a layer that is built during a call is sure to have initial values: nothing can load it."""
         birth = self._provenance_tracker.record_creation("empty", user_location())
         if birth.phase is Phase.CONSTRUCTING_IN_FORWARD:
             history = history_of(parameter)
             history.creations, history.values = (birth,), Values.INITIAL
 
+    def before_move(self, model: nn.Module) -> None:
+        """A history hangs on a tensor's memory, and a move gives the tensor new memory."""
+        self._histories[id(model)] = _histories_in(model)
 
-@contextmanager
-def _keeping_births(model: nn.Module, /, *_args: object, **_kwargs: object) -> Iterator[None]:
-    """A history hangs on a tensor's memory, and a move gives the tensor new memory."""
-    before = {name: history_of(each) for name, each in own_parameters(model).items() if each is not None}
-    yield
-    for name, old in before.items():
-        if old.creations and (parameter := own_parameters(model).get(name)) is not None:
-            new = history_of(parameter)
-            new.creations, new.values = old.creations, old.values
+    def after_move(self, model: nn.Module, _error: Exception | None) -> None:
+        before = self._histories.pop(id(model), {})
+        for path, new in _histories_in(model).items():
+            if (old := before.get(path)) and old.creations:
+                new.creations, new.values = old.creations, old.values
+
+
+def _histories_in(model: nn.Module) -> dict[str, History]:
+    return {reference.path: history_of(reference.value) for reference in ModelIndex(model).registered}

@@ -2,34 +2,30 @@
 
 import os
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from torchstray.compat.processes import at_process_end, in_forked_children
 from torchstray.devices import machine as machines
+from torchstray.diagnose.dispatch import Watch
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.profiling import Profiler
 from torchstray.report.finding import Finding
 from torchstray.report.profile import Profile
-from torchstray.running.folder import new_stem, post
+from torchstray.running.child_results import new_stem, post
 from torchstray.running.ranks import own_rank
 
 _SUFFIX = ".profile"
 
 
-class Profiles:
+class Profiles(Watch):
     def __init__(self, live_objects: LiveObjects, gpu_model: str) -> None:
         self._live_objects = live_objects
         self._gpu_model = gpu_model
         self._stem: Path | None = None
         self._rank: int | None = None
 
-    @contextmanager
-    def installed(self, folder: Path, head: int) -> Iterator[None]:
+    def start(self, folder: Path, head: int) -> None:
         """Inside the simulation. A child writes after each step, since it may be killed without warning."""
         assert machines.running is not None
         self._folder = folder
@@ -38,8 +34,10 @@ class Profiles:
         in_forked_children(self, Profiles._begin)
         if os.getpid() != head:
             self._begin()
-        with register_optimizer_step_post_hook(lambda *_: self._write()):
-            yield
+
+    def after_step(self, _optimizer: object) -> None:
+        self._profiler.count_optimizer_step()
+        self._write()
 
     def findings(self) -> list[Finding]:
         return self._profiler.findings()

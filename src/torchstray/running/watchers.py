@@ -6,19 +6,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from torchstray.compat.processes import at_process_end
 from torchstray.device_names import NATIVE
 from torchstray.devices.cards import CARDS
 from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.diagnosis import FullDiagnosis
+from torchstray.diagnose.dispatch import Watch
+from torchstray.diagnose.watches.leftovers import left_behind
 from torchstray.report.finding import Finding
 from torchstray.running.child_processes import options_in
 from torchstray.running.child_reporter import ChildReporter
 from torchstray.running.endings import StepLimitReached
-from torchstray.running.leftovers import left_behind
 from torchstray.running.native import Hardware
 from torchstray.running.options import RunOptions
 from torchstray.running.ranks import enlist, is_launched_rank
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from torchstray.running.profiles import Profiles
 
 
-class Watchers:
+class Watchers(Watch):
     def __init__(self, options: RunOptions) -> None:
         self.diagnosis = FullDiagnosis()
         self.profiles = _profiles_for(options, self.diagnosis)
@@ -39,13 +38,13 @@ class Watchers:
     def installed(self, folder: Path, head: int) -> Iterator[None]:
         """The processes of the run share `folder`, and `head` is the process id of the first."""
         with ExitStack() as stack:
+            reporter = ChildReporter(self.devices, self.diagnosis, self._all_findings, self._options.steps)
+            self.diagnosis.dispatcher.add(*filter(None, [self.profiles]), reporter, self)
             stack.enter_context(self.devices)
             stack.enter_context(self.diagnosis.installed())
             if self.profiles:
-                stack.enter_context(self.profiles.installed(folder, head))
-            member = ChildReporter(self.devices, self.diagnosis, self._all_findings, self._options.steps)
-            stack.enter_context(member.installed(folder, head))
-            stack.enter_context(register_optimizer_step_post_hook(self._stop_at_step_limit))
+                self.profiles.start(folder, head)
+            reporter.start(folder, head)
             self._extras = [stack.enter_context(extra()) for extra in self._options.extras]
             yield
 
@@ -62,7 +61,7 @@ class Watchers:
     def _all_findings(self) -> list[Finding]:
         return [*self.extra_findings(), *self.findings()]
 
-    def _stop_at_step_limit(self, *_: object) -> None:
+    def after_step(self, _optimizer: object) -> None:
         if self._options.steps and self.diagnosis.training.steps >= self._options.steps:
             raise StepLimitReached
 

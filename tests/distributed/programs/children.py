@@ -60,6 +60,6 @@ if __name__ == "__main__":
         seen["no_torch"], seen["another_machine"] = python(NO_TORCH), python(ANOTHER_MACHINE)
     with multiprocessing.get_context("forkserver").Pool(1) as pool:
         seen["variables_afterwards"] = pool.apply(
-            eval, ("[n for n in __import__('os').environ if 'STRAY' in n]",)
+            eval, ("[n for n in __import__('os').environ if '_TORCHSTRAY' in n]",)
         )
     print(json.dumps(seen))

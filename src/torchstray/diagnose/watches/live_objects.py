@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -12,9 +11,8 @@ from torch.optim import Optimizer
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import frames, receiver_of, user_location
 from torchstray.compat.frames import is_internal
-from torchstray.compat.hooks import around
 from torchstray.compat.modules import own_children
-from torchstray.compat.patching import patched
+from torchstray.diagnose.dispatch import Watch
 from torchstray.report.finding import Location
 
 T = TypeVar("T")
@@ -49,26 +47,14 @@ class WeakRegistry(Generic[T]):
         return (value for entry in self._entries.copy().values() if (value := entry.reference()) is not None)
 
 
-class LiveObjects:
+class LiveObjects(Watch):
     def __init__(self) -> None:
         self.modules: WeakRegistry[nn.Module] = WeakRegistry()
         self.optimizers: WeakRegistry[Optimizer] = WeakRegistry()
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        reason = "Nothing else tells of a new module or optimizer."
-        with patched(
-            around(kind, method, self._counting, reason)
-            for kind in (nn.Module, Optimizer)
-            for method in ("__init__", "__setstate__")
-        ):
-            yield
-
-    @contextmanager
-    def _counting(self, new: Any, /, *_args: object, **_kwargs: object) -> Iterator[None]:
-        register: WeakRegistry[Any] = self.modules if isinstance(new, nn.Module) else self.optimizers
-        register.add(new, _construction_site(new))
-        yield
+    def on_construct(self, new: nn.Module | Optimizer) -> None:
+        registry: WeakRegistry[Any] = self.modules if isinstance(new, nn.Module) else self.optimizers
+        registry.add(new, _construction_site(new))
 
     def models(self) -> list[ModelIndex]:
         """Each module that no other holds, registered or not."""

@@ -2,8 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -12,13 +10,11 @@ from torchstray.analysis.history import Replacement, history_of
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.analysis.stack import frames, user_location
-from torchstray.compat.hooks import around_moves, overrides_move
-from torchstray.compat.patching import patched
-from torchstray.diagnose.containment import contained
+from torchstray.compat.hooks import overrides_move
+from torchstray.diagnose.dispatch import FirstCall, Watch
 from torchstray.diagnose.findings import describe_change
 from torchstray.diagnose.meta import left_on_meta
 from torchstray.diagnose.splits import SharedPair, shared_pairs, split_finding
-from torchstray.diagnose.watches.first_call import FirstCall
 from torchstray.report.finding import Finding, Location
 from torchstray.state.holding import ReferenceKind
 
@@ -41,7 +37,7 @@ class _Moved:
     splits: dict[SharedPair, tuple[Move, Finding | None]] = field(default_factory=dict)
 
 
-class MoveWatch:
+class MoveWatch(Watch):
     """A split is judged again while its model lives: code may tie it anew, or its values may part."""
 
     def __init__(self, provenance_tracker: ProvenanceTracker) -> None:
@@ -55,13 +51,9 @@ class MoveWatch:
         self._next_return = FirstCall(self._review_after_call, on_return=True)
         self._thread = threading.local()
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(patched([around_moves(self._watching)]))
-            stack.callback(self._first_call.close)
-            stack.callback(self._next_return.close)
-            yield
+    def close(self) -> None:
+        self._first_call.close()
+        self._next_return.close()
 
     def last_of(self, model: object) -> Move | None:
         moved = self._models.get(id(model))
@@ -78,33 +70,18 @@ class MoveWatch:
             *(finding for moved in self._models.copy().values() for finding in _verdicts(moved)),
         ]
 
-    @contextmanager
-    def _watching(self, model: nn.Module, /, *_args: object, **_kwargs: object) -> Iterator[None]:
-        if getattr(self._thread, "is_moving", False):
-            yield
-            return
+    def before_move(self, model: nn.Module) -> None:
+        self._thread.before = _before(ModelIndex(model))
+
+    def after_move(self, model: nn.Module, error: Exception | None) -> None:
+        links, parameters = vars(self._thread).pop("before", ([], {}))
         site = _move_site() if self.names_lines else None
-        links: list[SharedPair] = []
-        parameters: dict[str, int] = {}
-        with contained("following a move"):
-            links, parameters = _before(ModelIndex(model))
-        self._thread.is_moving = True
-        try:
-            yield
-        except NotImplementedError as error:
-            with contained("following a move"):
-                self._keep(left_on_meta(ModelIndex(model), site, error))
-            raise
-        finally:
-            self._thread.is_moving = False
+        if isinstance(error, NotImplementedError):
+            self._keep(left_on_meta(ModelIndex(model), site, error))
+        if error is not None:
+            return
         self._provenance_tracker.moves += 1
         self.last = move = Move(site, self._provenance_tracker.moves)
-        with contained("following a move"):
-            self._after(model, move, links, parameters)
-
-    def _after(
-        self, model: nn.Module, move: Move, links: list[SharedPair], parameters: dict[str, int]
-    ) -> None:
         key = id(model)
         if key not in self._models:
             self._models[key] = _Moved(weakref.ref(model, lambda _: self._retire(key)), move)

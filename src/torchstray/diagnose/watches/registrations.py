@@ -1,34 +1,20 @@
-"""Noting, as each parameter and layer is registered, whether it is new and what it replaces."""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+"""Notes, as each parameter and layer is registered, whether it is new and what it replaces."""
 
 from torch import nn
-from torch.nn.modules import module as hooks
 
 from torchstray.analysis.history import Replacement, Values, history_of
 from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.analysis.stack import Phase, user_location
-from torchstray.compat.modules import own_children, own_parameters
-from torchstray.compat.storage import disable_torch_function
+from torchstray.compat.modules import own_children, own_parameters, parameters_below
+from torchstray.diagnose.dispatch import Watch
 from torchstray.state.tags import device_of, site_of
 
 
-class Registrations:
-    def __init__(self, provenance_tracker: ProvenanceTracker, on_change: Callable[[], None]) -> None:
+class Registrations(Watch):
+    def __init__(self, provenance_tracker: ProvenanceTracker) -> None:
         self._provenance_tracker = provenance_tracker
-        self._on_change = on_change
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with (
-            hooks.register_module_parameter_registration_hook(self._on_parameter),
-            hooks.register_module_module_registration_hook(self._on_child),
-        ):
-            yield
-
-    def _on_parameter(self, module: nn.Module, name: str, new: nn.Parameter) -> None:
-        self._on_change()
+    def on_parameter(self, module: nn.Module, name: str, new: nn.Parameter) -> None:
         old, history = own_parameters(module).get(name), history_of(new)
         if old is not None and old is not new:
             history.replacement = Replacement(id(old), user_location(), by_move=False)
@@ -38,13 +24,11 @@ class Registrations:
             if birth.phase in (Phase.CONSTRUCTING, Phase.CONSTRUCTING_IN_FORWARD):
                 history.creations, history.values = (birth,), Values.INITIAL
 
-    def _on_child(self, module: nn.Module, name: str, new: nn.Module | None) -> None:
-        self._on_change()
+    def on_child(self, module: nn.Module, name: str, new: nn.Module | None) -> None:
         old = own_children(module).get(name)
         if old is None or new is None or old is new:
             return
-        with disable_torch_function():
-            before, after = ({id(weight): weight for weight in each.parameters()} for each in (old, new))
+        before, after = ({id(weight): weight for weight in parameters_below(each)} for each in (old, new))
         if dropped := [key for key in before if key not in after]:
             replacement = Replacement(dropped[0], user_location(), by_move=False)
             for key in after.keys() - before.keys():

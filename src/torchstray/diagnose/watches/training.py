@@ -1,13 +1,11 @@
 """The optimizer watch: what gets gradients, against what the optimizers hold and update."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchstray.analysis.graph import Graph, is_result_of_a_move
 from torchstray.analysis.history import Values, history_of
@@ -15,11 +13,8 @@ from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.provenance import ProvenanceTracker
 from torchstray.analysis.stack import Phase, user_location
 from torchstray.analysis.strays import buffers_in_a_graph, find_strays
-from torchstray.compat.hooks import around
-from torchstray.compat.patching import patched
-from torchstray.devices.events import Observer
 from torchstray.diagnose import untrained
-from torchstray.diagnose.containment import contained
+from torchstray.diagnose.dispatch import Watch
 from torchstray.diagnose.watches.live_objects import LiveObjects, WeakRegistry, tensors_in
 from torchstray.diagnose.watches.outlived import left_training, outlived_originals, outlived_source
 from torchstray.diagnose.watches.suspects import Suspects
@@ -48,7 +43,7 @@ class _Round:
     """The shapes of those that belong to no model."""
 
 
-class TrainingWatch(Observer):
+class TrainingWatch(Watch):
     def __init__(self, live_objects: LiveObjects, provenance_tracker: ProvenanceTracker) -> None:
         self.steps = 0
         self._live_objects = live_objects
@@ -59,42 +54,22 @@ class TrainingWatch(Observer):
         self._surveyed_moves: int | None = None
         self._judged: set[tuple[int, bool]] = set()
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        refusals = around(Optimizer, "add_param_group", self._taking_group, "Its refusal names no tensor.")
-        empty = around(Optimizer, "__init__", self._building, "Its refusal names no model.")
-        with (
-            register_optimizer_step_pre_hook(lambda optimizer, *_: self._on_step(optimizer)),
-            patched([refusals, empty]),
-        ):
-            yield
-
-    @contextmanager
-    def _taking_group(self, _optimizer: Optimizer, param_group: object) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            for holding in ModelIndex(param_group).tensors:
+    def on_optimizer_error(self, error: ValueError, group: object) -> None:
+        if group is not None:
+            for holding in ModelIndex(group).tensors:
                 if is_result_of_a_move(holding.value):
                     self._suspects.add(untrained.no_leaf(site_of(holding.value), user_location(), error), [])
-            raise
+        elif "empty parameter list" in str(error):
+            for finding in untrained.unregistered_weights(
+                self._live_objects.models(), user_location(), error
+            ):
+                self._suspects.add(finding, [])
 
-    @contextmanager
-    def _building(self, *_args: object, **_kwargs: object) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            if "empty parameter list" in str(error):
-                with contained("explaining an empty optimizer"):
-                    for finding in untrained.unregistered_weights(
-                        self._live_objects.models(), user_location(), error
-                    ):
-                        self._suspects.add(finding, [])
-            raise
-
-    def note_change(self) -> None:
+    def on_parameter(self, *_registration: object) -> None:
         """A model has new parts, so the next backward pass is worth reading."""
         self._surveyed_moves = None
+
+    on_child = on_parameter
 
     def review(self, models: list[ModelIndex]) -> None:
         tensors = [holding.value for inventory in models for holding in inventory.tensors]
@@ -113,8 +88,7 @@ class TrainingWatch(Observer):
         self._round.passes += 1
         if changed or sampled:
             self._surveyed_moves = self._provenance_tracker.moves
-            with contained("reading a backward pass"):
-                self._inspect(Graph.behind(roots), changed)
+            self._inspect(Graph.behind(roots), changed)
 
     def _inspect(self, graph: Graph, changed: bool) -> None:
         held = self._live_objects.optimized()
@@ -171,16 +145,15 @@ class TrainingWatch(Observer):
             elif birth and beside_held:
                 self._suspects.add(untrained.free_parameter(birth.site), [leaf])
 
-    def _on_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         self.steps += 1
         finished, self._round = self._round, _Round()
-        with contained("judging an optimizer step"):
-            if finished.beside_held or finished.apart:
-                self._judge_step(optimizer, finished)
-            if optimizer not in self._stepped:
-                self._stepped.add(optimizer, None)
-                for tensor in tensors_in(optimizer):
-                    history_of(tensor).values = Values.LOADED
+        if finished.beside_held or finished.apart:
+            self._judge_step(optimizer, finished)
+        if optimizer not in self._stepped:
+            self._stepped.add(optimizer, None)
+            for tensor in tensors_in(optimizer):
+                history_of(tensor).values = Values.LOADED
 
     def _judge_step(self, optimizer: Optimizer, finished: _Round) -> None:
         held, models = self._live_objects.optimized(), self._live_objects.models()

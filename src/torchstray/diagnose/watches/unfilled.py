@@ -4,46 +4,34 @@ Such memory may hold anything, so a mark is written into its first bytes. Versio
 a write through `.data` does not advance them.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
 import torch
 from torch import Tensor, nn
 
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import user_location
-from torchstray.compat.hooks import around
-from torchstray.compat.patching import patched
-from torchstray.compat.storage import disable_torch_function, storage_of
+from torchstray.compat.storage import storage_of
+from torchstray.diagnose.dispatch import FirstCall, Watch
 from torchstray.diagnose.findings import FindingSet, format_location
 from torchstray.diagnose.meta import leftover
-from torchstray.diagnose.watches.first_call import FirstCall
 from torchstray.diagnose.watches.live_objects import WeakRegistry
 
 # Tiny, finite and positive in every floating type, so the program runs on as it might with real garbage.
 _MARK = (0x5B, 0x03, 0xA7, 0x02)
 
 
-class UnfilledWatch:
+class UnfilledWatch(Watch):
     def __init__(self, ledger: FindingSet) -> None:
         self._ledger = ledger
         self._emptied: WeakRegistry[nn.Module] = WeakRegistry()
         self._first_call = FirstCall(self._inspect)
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(patched([around(nn.Module, "to_empty", self._marking, "It fires no hook.")]))
-            stack.callback(self._first_call.close)
-            yield
+    def close(self) -> None:
+        self._first_call.close()
 
-    @contextmanager
-    def _marking(self, model: nn.Module, *, recurse: bool = True, **_device: object) -> Iterator[None]:
-        yield
-        with disable_torch_function():
-            for holding in ModelIndex(model).registered:
-                if (recurse or holding.owner is model) and (head := _head(holding.value)) is not None:
-                    head.copy_(torch.tensor(_MARK, dtype=torch.uint8))
+    def after_to_empty(self, model: nn.Module, recurse: bool) -> None:
+        for holding in ModelIndex(model).registered:
+            if (recurse or holding.owner is model) and (head := _head(holding.value)) is not None:
+                head.copy_(torch.tensor(_MARK, dtype=torch.uint8))
         self._emptied.add(model, user_location())
         self._first_call.expect(model)
 
