@@ -59,6 +59,33 @@ def test_a_pickle_names_only_what_never_moves():
     assert names == {"torchstray.mend.stored restore", "torchstray BufferList", "torchstray BufferDict"}
 
 
+def test_a_report_stored_in_version_1_opens():
+    report = pickle.loads((FIXTURES / "report-1.pickle").read_bytes())
+    (finding,) = report.findings
+    assert (finding.rule, finding.path, report.ok) == ("unregistered-tensor", "mask", True)
+    assert "warning[unregistered-tensor]" in str(report)
+    assert "mask" in report._repr_html_()
+
+
+def test_a_generator_and_properties_stored_in_version_1_open(cuda):
+    stored = torch.load(FIXTURES / "simulated-1.pt", weights_only=False)
+    assert (stored["properties"].name, stored["properties"].major) == ("NVIDIA A100-SXM4-80GB", 8)
+    assert torch.equal(torch.rand(3, device=cuda, generator=stored["generator"]).cpu(), stored["next"])
+
+
+@pytest.mark.parametrize("name", ["cuda", "cuda:0", "cuda:1"])
+def test_a_simulated_generator_is_stored_with_torch_alone(name):
+    with torchstray.simulate("cuda", gpus=2):
+        generator = torch.Generator(name).manual_seed(3)
+        data = pickle.dumps([generator, torch.cuda.default_generators[0], torch.cuda.get_device_properties()])
+        assert pickle.loads(data)[0].device == torch.device(name)
+        expected = torch.rand(3, device=name, generator=generator).tolist()
+    assert b"torchstray" not in data
+    generator, _, properties = pickle.loads(data)
+    assert torch.rand(3, generator=generator).tolist() == expected
+    assert (properties.major, properties.minor) == (8, 0)
+
+
 def test_a_later_version_is_refused_clearly():
     with pytest.raises(ValueError, match="newer torchstray"):
         stored.restore(stored.VERSION + 1, "record")

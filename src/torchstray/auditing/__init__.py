@@ -34,6 +34,11 @@ def audit(
     Without inputs this reads the model's structure, and copies no data. With `args` or `kwargs` it rehearses
     the move, a call and a backward pass on a simulated device, and grades each stray by what happened.
     `args=()` calls the model with no arguments. Raises `ValueError` if that call fails on the CPU too.
+
+    >>> model = nn.Linear(2, 2)
+    >>> model.mask = torch.ones(2)
+    >>> [(str(finding.rule), finding.path) for finding in torchstray.audit(model).findings]
+    [('unregistered-tensor', 'mask')]
     """
     return report_on(Request.checked(model, Inputs.checked(args, kwargs), optimizer, device, dtype))
 

@@ -2,6 +2,8 @@
 
 import uuid
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
 _MIB = 1024**2
 
@@ -39,6 +41,10 @@ class GpuSpec:
     @property
     def uuid(self) -> uuid.UUID:
         return uuid.UUID(int=self.pci_bus_id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A checkpoint that holds a device's properties must open without torchstray."""
+        return SimpleNamespace, (), {**vars(self), "gcnArchName": self.gcnArchName, "uuid": self.uuid}
 
 
 A100 = GpuSpec(

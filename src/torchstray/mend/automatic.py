@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import frames, receivers
 from torchstray.analysis.strays import Stray, find_strays
+from torchstray.compat.hooks import around
 from torchstray.compat.patching import Patch, patched
 from torchstray.compat.registration import is_replica
 from torchstray.compat.storage import disable_torch_function
@@ -45,15 +46,14 @@ def repairing() -> Iterator[list[Finding]]:
     with ExitStack() as patches:
         repairer = _Repairer(patches)
         repairer.watch(nn.Module, (*_MOVES, *_READS))
-        construct = nn.Module.__init__
 
-        @functools.wraps(construct)
-        def construct_and_watch(module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            construct(module, *args, **kwargs)
+        @contextmanager
+        def then_watch(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[None]:
+            yield
             repairer.watch_overrides(type(module))
 
         reason = "A class's own `to` may never reach that of nn.Module."
-        patches.enter_context(patched([Patch(nn.Module, "__init__", construct_and_watch, reason)]))
+        patches.enter_context(patched([around(nn.Module, "__init__", then_watch, reason)]))
         yield repairer.notes
 
 

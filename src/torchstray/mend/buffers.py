@@ -49,7 +49,13 @@ def _summary(value: object) -> str:
 
 
 class BufferList(_Buffers):
-    """A list of tensors that move with their module. With `persistent=False`, checkpoints leave them out."""
+    """A list of tensors that move with their module. With `persistent=False`, checkpoints leave them out.
+
+    >>> model = nn.Module()
+    >>> model.kernels = torchstray.BufferList([torch.ones(3), torch.ones(5)])
+    >>> model.half().kernels[1].dtype, list(model.state_dict())
+    (torch.float16, ['kernels.0', 'kernels.1'])
+    """
 
     def __init__(self, values: Iterable[Any] | None = None, *, persistent: bool = True) -> None:
         super().__init__(persistent)
@@ -103,7 +109,13 @@ class BufferList(_Buffers):
 
 
 class BufferDict(_Buffers):
-    """A dict of tensors that move with their module. With `persistent=False`, checkpoints leave them out."""
+    """A dict of tensors that move with their module. With `persistent=False`, checkpoints leave them out.
+
+    >>> model = nn.Module()
+    >>> model.masks = torchstray.BufferDict({"causal": torch.ones(4, 4).tril()}, persistent=False)
+    >>> model.half().masks["causal"].dtype, list(model.state_dict())
+    (torch.float16, [])
+    """
 
     def __init__(self, buffers: Any = None, *, persistent: bool = True) -> None:
         super().__init__(persistent)

@@ -30,6 +30,11 @@ def move(thing: Thing, /, *args: Any, **kwargs: Any) -> Thing:
     A module moves in place with all its strays, and so does an optimizer's state. For anything else, such as
     a batch, a distribution or a transform, the result is a moved copy of the same types, through which
     gradients flow. What was shared stays shared, and integer tensors keep their dtype.
+
+    >>> batch = {"image": torch.ones(2, 3), "labels": [torch.tensor([0, 1])]}
+    >>> batch = torchstray.move(batch, torch.float16)
+    >>> batch["image"].dtype, batch["labels"][0].dtype
+    (torch.float16, torch.int64)
     """
     always_copies = kwargs.pop("copy", False)
     convert = conversion_of("to", *args, **kwargs)

@@ -40,6 +40,12 @@ def repair(
     `optimizer` gets them too and follows later moves. With example `args` or `kwargs`, what must stay on the
     CPU is left there, and constants that work uncast keep their precision. What cannot be mended is named in
     a warning. If the repair fails, nothing has changed.
+
+    >>> model = nn.Module()
+    >>> model.mask, model.heads = torch.ones(3), [nn.Linear(3, 1, bias=False)]
+    >>> model = torchstray.repair(model).half()
+    >>> model.mask.dtype, list(model.state_dict())
+    (torch.float16, ['heads_0.weight'])
     """
     if not isinstance(model, nn.Module):
         hint = (

@@ -19,11 +19,10 @@ from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.diagnosis import Diagnosis
 from torchstray.diagnose.findings import FindingSet
 from torchstray.diagnose.meta import left_on_meta
-from torchstray.postmortem.clues import births_of, layers_built, note_dropped_moves
-from torchstray.postmortem.messages import ErrorKind, ParsedError, complaint_of
-from torchstray.postmortem.scene import META, FailedCall
-from torchstray.postmortem.scopes import is_a
-from torchstray.postmortem.stopped import stack_of
+from torchstray.postmortem.failed_call import META, FailedCall
+from torchstray.postmortem.frames import is_a, stack_of
+from torchstray.postmortem.inferred_events import creations_of, layers_built, note_dropped_moves
+from torchstray.postmortem.messages import ErrorKind, ParsedError, parse_error
 from torchstray.report.finding import Finding
 from torchstray.report.text import describe
 
@@ -65,36 +64,40 @@ def _chain(error: BaseException) -> Iterator[Exception]:
 
 
 def _examine(error: Exception, diagnosis: Diagnosis) -> list[Finding]:
-    complaint = complaint_of(error)
-    if complaint is None or not (stack := stack_of(error)):
+    parsed = parse_error(error)
+    if parsed is None or not (stack := stack_of(error)):
         return []
     with disable_torch_function():
-        return list(FindingSet(_blame(error, complaint, stack, diagnosis)))
+        return list(FindingSet(_blame(error, parsed, stack, diagnosis)))
 
 
 def _blame(
-    error: Exception, complaint: ParsedError, stack: list[FrameType], diagnosis: Diagnosis
+    error: Exception, parsed: ParsedError, stack: list[FrameType], diagnosis: Diagnosis
 ) -> list[Finding]:
-    scene = FailedCall(complaint, stack)
-    if scene.source == scene.target:
+    call = FailedCall(parsed, stack)
+    if call.source == call.target:
         return []
-    if scene.source == META and any(frame.f_code.co_name == APPLY for frame in stack):
-        return left_on_meta(ModelIndex(scene.modules[0]), user_location(iter(stack)), error)
+    if call.source == META and any(frame.f_code.co_name == APPLY for frame in stack):
+        return left_on_meta(ModelIndex(call.modules[0]), user_location(iter(stack)), error)
     note_dropped_moves(stack)
-    leads = scene.causes()
-    if not leads and not complaint.is_certain:
+    operands = call.causes()
+    if not operands and not parsed.is_certain:
         return []
     layers = list(layers_built(stack))
-    operands = tuple(
-        Operand(lead.tensor, scene.source) for lead in leads if lead.tensor is not None and not layers
+    misplaced = tuple(
+        Operand(operand.tensor, call.source)
+        for operand in operands
+        if operand.tensor is not None and not layers
     )
     _count_models(stack, diagnosis)
-    operation = "numpy" if complaint.trouble is ErrorKind.NOT_ON_HOST else scene.operation
-    mismatch = Mismatch(error, operation, operands, operands, scene.target)
-    case = MismatchContext(mismatch, stack, diagnosis.live_objects, diagnosis.moves)
-    case.source = scene.source
-    case.creations += [b for b in layers or births_of(leads, bool(scene.modules)) if b not in case.creations]
-    return explain(case)
+    operation = "numpy" if parsed.kind is ErrorKind.NOT_ON_HOST else call.operation
+    mismatch = Mismatch(error, operation, misplaced, misplaced, call.target)
+    context = MismatchContext(mismatch, stack, diagnosis.live_objects, diagnosis.moves)
+    context.source = call.source
+    context.creations += [
+        b for b in layers or creations_of(operands, bool(call.modules)) if b not in context.creations
+    ]
+    return explain(context)
 
 
 def _count_models(stack: list[FrameType], diagnosis: Diagnosis) -> None:

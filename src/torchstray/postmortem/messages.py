@@ -20,7 +20,7 @@ class ErrorKind(Enum):
     MIX = auto()
 
 
-_TROUBLES = {
+_PATTERNS = {
     ErrorKind.NO_VALUES: r"out of meta tensor|called on meta tensors|can't convert meta device",
     ErrorKind.NOT_ON_HOST: r"can't convert \S+ device type tensor to numpy",
     ErrorKind.GRADIENT: r"invalid gradient at index \d+ - expected device",
@@ -43,28 +43,28 @@ _ERRORS = (RuntimeError, TypeError, ValueError)
 
 @dataclass(frozen=True)
 class ParsedError:
-    trouble: ErrorKind
+    kind: ErrorKind
     devices: tuple[torch.device, ...]
     """Those that the text names, in its order. It may leave out an index, or name none at all."""
 
     @property
     def is_certain(self) -> bool:
         """Otherwise the text may be about something else, as in "the same device and the same dtype"."""
-        return len(self.devices) > 1 or self.trouble not in (ErrorKind.MIX, ErrorKind.NO_VALUES)
+        return len(self.devices) > 1 or self.kind not in (ErrorKind.MIX, ErrorKind.NO_VALUES)
 
 
-def complaint_of(error: BaseException) -> ParsedError | None:
+def parse_error(error: BaseException) -> ParsedError | None:
     if not isinstance(error, _ERRORS):
         return None
     text = first_line(error)
-    trouble = next((kind for kind, words in _TROUBLES.items() if re.search(words, text, re.IGNORECASE)), None)
-    if trouble is None:
+    kind = next((each for each, words in _PATTERNS.items() if re.search(words, text, re.IGNORECASE)), None)
+    if kind is None:
         return None
     named = dict.fromkeys(filter(None, map(_device, _DEVICE.finditer(text))))
     indexed = {device.type for device in named if device.index is not None}
     devices = tuple(each for each in named if each.index is not None or each.type not in indexed)
     # Types that differ on one device differ in dtype.
-    return None if text.startswith("Input type") and len(devices) < 2 else ParsedError(trouble, devices)
+    return None if text.startswith("Input type") and len(devices) < 2 else ParsedError(kind, devices)
 
 
 def _device(match: re.Match[str]) -> torch.device | None:

@@ -7,7 +7,14 @@ MARK = "_torchstray_ignored"
 
 
 def ignore(module: nn.Module, attribute: str) -> None:
-    """Never report or move what `module` keeps in `attribute`, which need not be set yet."""
+    """Never report or move what `module` keeps in `attribute`, which need not be set yet.
+
+    >>> model = nn.Linear(2, 2)
+    >>> model.history = torch.zeros(100)
+    >>> torchstray.ignore(model, "history")
+    >>> torchstray.audit(model).findings
+    ()
+    """
     if not isinstance(module, nn.Module):
         raise TypeError(f"ignore() takes a torch.nn.Module, not {type(module).__name__}")
     if not isinstance(attribute, str):

@@ -26,10 +26,13 @@ from torchstray.state.tags import CPU
 _REASON = "A GPU's real generator needs the driver."
 _REAL_STATE_BYTES = 16
 """A real GPU's state, as found in a checkpoint, is a seed and an offset."""
+_STORED_GPU = 48
+"""Pickles spell a generator's `cuda` as `cpu:48`, `cuda:0` as `cpu:49`, and so on. torch ignores it."""
+_LAST_INDEX = 127
 
 
 class GpuGenerator(Generator):
-    """A CPU generator that says that it is a GPU's."""
+    """A CPU generator that says that it is a GPU's. Pickles from version 0.1.0 name this class."""
 
     def __new__(cls, device: torch.device) -> Self:
         generator: Self = super().__new__(cls)
@@ -49,8 +52,10 @@ class GpuGenerator(Generator):
         return GpuGenerator(self.device).set_state(self.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names only torch. It opens as this GPU's generator in a simulation, else as the CPU's."""
         _, _, state = super().__reduce__()
-        return GpuGenerator, (self.device,), state
+        number = _STORED_GPU + (0 if self.device.index is None else 1 + self.device.index)
+        return torch.Generator, (torch.device("cpu", min(number, _LAST_INDEX)),), state
 
 
 class _OwnGenerators(dict[torch.device, Generator]):
@@ -94,12 +99,9 @@ def patches(machine: Machine) -> Iterator[Patch]:
     for generator in defaults:
         generator.machine = machine
     yield Patch(torch.cuda, "default_generators", defaults, _REASON)
-    yield Patch(
-        torch,
-        "Generator",
-        simulated_class(Generator, _new_generator, instances=Generator, backend="cuda"),
-        _REASON,
-    )
+    simulated = simulated_class(Generator, _new_generator, instances=Generator, backend="cuda")
+    simulated.__module__ = "torch"  # Where pickle finds it.
+    yield Patch(torch, "Generator", simulated, _REASON)
     functions: dict[str, Function] = {
         "_lazy_init": Machine.initialize,
         "_lazy_call": lambda machine, callback, **kwargs: callback(),
@@ -116,6 +118,9 @@ def patches(machine: Machine) -> Iterator[Patch]:
 
 
 def _new_generator(machine: Machine, original: type, /, device: DeviceLike = "cpu") -> Any:
+    if isinstance(device, torch.device) and device.type == "cpu" and (device.index or 0) >= _STORED_GPU:
+        index = device.index - _STORED_GPU - 1
+        return GpuGenerator(torch.device("cuda", index) if index >= 0 else torch.device("cuda"))
     if not isinstance(device, int) and torch.device(device).type != "cuda":
         return original(machine.resolve(device))
     place = gpu(machine, device)

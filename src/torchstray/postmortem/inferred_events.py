@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from torchstray.analysis.history import Creation, history_of
 from torchstray.analysis.source import binding_of, function_at, names_read_at, tree_of
 from torchstray.analysis.stack import Phase, is_installed, receiver_of
-from torchstray.postmortem.leads import OperandSource
-from torchstray.postmortem.scopes import Scope, is_a
-from torchstray.postmortem.stopped import failing_node
+from torchstray.postmortem.frames import Scope, failing_node, is_a
+from torchstray.postmortem.operand_sources import OperandSource
 
 
-def births_of(leads: list[OperandSource], in_model: bool) -> list[Creation]:
+def creations_of(operands: list[OperandSource], in_model: bool) -> list[Creation]:
     phase = Phase.FORWARD if in_model else Phase.OUTSIDE
-    return list(dict.fromkeys(Creation(lead.site, lead.operation, phase, 0) for lead in leads if lead.site))
+    return list(
+        dict.fromkeys(
+            Creation(operand.site, operand.operation, phase, 0) for operand in operands if operand.site
+        )
+    )
 
 
 def layers_built(stack: list[FrameType]) -> Iterator[Creation]:

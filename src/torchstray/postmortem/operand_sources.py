@@ -19,7 +19,7 @@ from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.source import function_at, own_nodes
 from torchstray.analysis.stack import is_installed
 from torchstray.compat.function_modes import factories
-from torchstray.postmortem.scopes import UNKNOWN, Scope, is_a
+from torchstray.postmortem.frames import UNKNOWN, Scope, is_a
 from torchstray.report.finding import Location
 from torchstray.state.tags import CPU, device_of
 
@@ -63,18 +63,18 @@ _MOVED = OperandSource(None)
 
 
 @dataclass(frozen=True)
-class Reader:
+class SourceReader:
     scope: Scope
     source: torch.device | None = None
     """The wrong device, once it is known."""
     depth: int = 0
 
     def operands(self, node: ast.AST, *, with_indices: bool = False) -> list[OperandSource]:
-        """The leads of each operand of the operation at `node`."""
+        """Where each operand of the operation at `node` came from."""
         parts = _parts(node, with_indices)
         if isinstance(node, ast.Call) and not isinstance(node.func, ast.Attribute):
             parts = [part for part in parts if part is not node.func]
-        return [lead for part in parts for lead in self.result(part)]
+        return [operand for part in parts for operand in self.result(part)]
 
     def result(self, node: ast.expr) -> list[OperandSource]:
         """What decided the device of an expression that was evaluated with success."""
@@ -95,32 +95,32 @@ class Reader:
         return self._agreed(self.operands(node))
 
     def origin(self, variable: str) -> list[OperandSource]:
-        """The leads of what a local variable was last given."""
+        """Where the value came from that a local variable was last given."""
         assignment = self.scope.assignment(variable) if self.depth < _DEEPEST else None
         if assignment is None:
             return []
         value, scope = assignment
         reader = replace(self, scope=scope, depth=self.depth + 1)
-        leads = reader.result(value)
-        return [found for lead in leads for found in reader.deepened(lead)]
+        operands = reader.result(value)
+        return [found for operand in operands for found in reader.traced_back(operand)]
 
-    def deepened(self, lead: OperandSource) -> list[OperandSource]:
-        """For a misplaced local variable, what put it there. Any other lead stands for itself."""
-        if lead.variable is None or lead.device != self.source:
-            return [lead]
-        if lead.tensor is not None and history_of(lead.tensor).dropped_move:
-            return [lead]
-        earlier = self.origin(lead.variable)
+    def traced_back(self, operand: OperandSource) -> list[OperandSource]:
+        """For a misplaced local variable, what put it there. Any other operand stands for itself."""
+        if operand.variable is None or operand.device != self.source:
+            return [operand]
+        if operand.tensor is not None and history_of(operand.tensor).dropped_move:
+            return [operand]
+        earlier = self.origin(operand.variable)
         # The variable shows where a call put its tensor, even if the call's source does not.
         known = [
             replace(each, device=self.source) if each.site and not each.device else each for each in earlier
         ]
-        return [each for each in known if each.device == self.source] or [lead]
+        return [each for each in known if each.device == self.source] or [operand]
 
-    def _agreed(self, leads: list[OperandSource]) -> list[OperandSource]:
+    def _agreed(self, operands: list[OperandSource]) -> list[OperandSource]:
         """An operation that accepted a tensor from the right device gave its result there."""
-        elsewhere = [lead for lead in leads if self.source and lead.device != self.source]
-        return elsewhere or leads
+        elsewhere = [operand for operand in operands if self.source and operand.device != self.source]
+        return elsewhere or operands
 
     def _call(self, call: ast.Call) -> list[OperandSource]:
         callee = self.scope.value(call.func)
@@ -139,12 +139,12 @@ class Reader:
             return returned
         if is_a(callee, nn.Module):
             # It worked, so its result is where its weights are.
-            weights = [holding.value for holding in ModelIndex(callee).registered[:1]]
+            weights = [reference.value for reference in ModelIndex(callee).registered[:1]]
             return list(_held_in(weights, None)) or self._agreed(self.operands(call))
         return self._agreed(self.operands(call))
 
     def _returned(self, function: FunctionType, call: ast.Call, receiver: Any) -> list[OperandSource]:
-        """The leads of what a function of the user's returns."""
+        """Where the result of a function of the user's came from."""
         code = function.__code__
         first = next((line for _, _, line in code.co_lines() if line and line > code.co_firstlineno), 0)
         definition = function_at(Location(code.co_filename, first))
@@ -154,10 +154,10 @@ class Reader:
         arguments = dict(zip(code.co_varnames, [*bound, *map(self.scope.value, call.args)], strict=False))
         arguments |= {each.arg: self.scope.value(each.value) for each in call.keywords if each.arg}
         return [
-            lead
+            operand
             for node in ast.walk(definition)
             if isinstance(node, ast.Return) and node.value is not None
-            for lead in Reader(
+            for operand in SourceReader(
                 Scope.inside(function, node.lineno, arguments), self.source, self.depth + 4
             ).result(node.value)
         ]
