@@ -2,6 +2,8 @@
 
 import doctest
 import json
+import sys
+import threading
 
 import pytest
 import torch
@@ -21,8 +23,9 @@ print(json.dumps([name.split(".")[1] for name in sys.modules if name.startswith(
 
 
 @pytest.mark.parametrize("name", torchstray.__all__)
-def test_the_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_docstring_has_an_example_that_runs(name, monkeypatch):
+    for owner in (sys, threading):  # `install` replaces these.
+        monkeypatch.setattr(owner, "excepthook", owner.excepthook)
     names = {"torch": torch, "nn": nn, "torchstray": torchstray}
     example = doctest.DocTestParser().get_doctest(getattr(torchstray, name).__doc__, names, name, None, None)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
@@ -32,4 +35,4 @@ def test_the_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
 
 def test_repair_and_move_without_inputs_load_no_simulator(launch):
     packages = json.loads(launch.python("-c", PRODUCTION).stdout)
-    assert set(packages) == {"mend", "state", "compat"}
+    assert set(packages) == {"mend", "state", "compat", "report", "rules"}

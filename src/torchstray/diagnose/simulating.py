@@ -15,6 +15,11 @@ class simulate:  # noqa: N801 - It is used like a function, as `torch.no_grad` i
     Values are those of a CPU run. A mix of devices raises what the real device raises, with a note that names
     the cause. Leaving the block restores torch, and the same object can be entered again.
     Python processes that are started inside the block simulate the same machine.
+
+    >>> with torchstray.simulate("cuda"):
+    ...     torch.ones(2, device="cuda") + torch.ones(2)
+    Traceback (most recent call last):
+    RuntimeError: Expected all tensors to be on the same device, ...
     """
 
     def __init__(self, device: str = "cuda", gpus: int = 1) -> None:

@@ -11,6 +11,8 @@ def install() -> None:
 
     It watches nothing and does not import torch, so it costs nothing until an error occurs.
     The hooks that were in place still print the error. Calling it again changes nothing.
+
+    >>> torchstray.install()  # Once, at the top of the training script.
     """
     if not isinstance(sys.excepthook, _Explaining):
         sys.excepthook = _Explaining(sys.excepthook, lambda _kind, error, _traceback: error)

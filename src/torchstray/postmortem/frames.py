@@ -1,4 +1,4 @@
-"""The stack as it was when an error was raised, and its variables, read without running any of the program."""
+"""The stack as it was when an error was raised, and its variables, read without running the program."""
 
 import ast
 import inspect

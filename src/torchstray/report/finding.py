@@ -7,6 +7,12 @@ from torchstray.rules import Rule
 
 
 class Severity(StrEnum):
+    """How much harm a finding shows. Each member equals its name as a string.
+
+    >>> torchstray.Severity.ERROR == "error"
+    True
+    """
+
     ERROR = "error"
     """It crashes on the target device, or the model silently trains or computes wrongly."""
     WARNING = "warning"
@@ -35,7 +41,11 @@ class FixSafety(StrEnum):
 
 @dataclass(frozen=True)
 class Location:
-    """A line of source. In a notebook, `line` counts from the top of `cell`. Both start at 1."""
+    """A line of source. In a notebook, `line` counts from the top of `cell`. Both start at 1.
+
+    >>> torchstray.Location("train.ipynb", line=3, cell=2).cell
+    2
+    """
 
     file: str
     line: int
@@ -44,7 +54,14 @@ class Location:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One cause of trouble, however many tensors or calls it touches."""
+    """One cause of trouble, however many tensors or calls it touches.
+
+    >>> model = nn.Module()
+    >>> model.heads = [nn.Linear(2, 2)]
+    >>> finding = torchstray.audit(model).findings[0]
+    >>> print(finding.severity, finding.rule, finding.path)
+    error unregistered-module heads[0]
+    """
 
     rule: Rule
     severity: Severity
