@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import torchstray
 from torchstray import move
-from torchstray.state.holding import ReferenceKind
+from torchstray.state.reference import ReferenceKind
 from torchstray.state.walk import Walk, walk
 
 pytestmark = pytest.mark.filterwarnings("error:torchstray")

@@ -11,8 +11,8 @@ from torch import Tensor, UntypedStorage, nn
 from torchstray.analysis.origins import Origins
 from torchstray.analysis.sharing import overlap
 from torchstray.compat.modules import is_refreshed_by_torch
-from torchstray.compat.storage import storage_of
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.compat.storage import memory_of
+from torchstray.state.reference import Reference, ReferenceKind
 from torchstray.state.walk import Walk, is_state
 
 
@@ -94,12 +94,6 @@ class ModelIndex:
                     yield first, reference
                 else:
                     distinct.append(reference)
-
-
-def memory_of(tensor: Tensor) -> UntypedStorage | Tensor:
-    """What views of a tensor have in common. A tensor with no storage stands for itself."""
-    storage = storage_of(tensor)
-    return tensor if storage is None else storage
 
 
 def _is_scratch(reference: Reference) -> bool:

@@ -11,7 +11,7 @@ from torchstray.analysis.source import first_assignment, spans
 from torchstray.analysis.stack import is_installed
 from torchstray.compat.frames import is_internal
 from torchstray.report.finding import Location
-from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
+from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
 from torchstray.state.tags import site_of
 
 _UNNAMED_SLOTS = frozenset(

@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import Tensor, distributions, nn
+from torch import Tensor, nn
 
 from torchstray.analysis.graph import Graph
 from torchstray.analysis.history import history_of
-from torchstray.analysis.model_index import ModelIndex, memory_of
+from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.origins import Origin
 from torchstray.analysis.source import reads_attribute
-from torchstray.compat.storage import disable_torch_function
+from torchstray.compat.storage import disable_torch_function, memory_of
 from torchstray.rules import Rule
-from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind, subject_of
 
 MOVE_METHODS = ("to", "cuda")
 
-_DISTRIBUTIONS = (distributions.Distribution, distributions.Transform)
+
 _SWITCHED_BY_EVAL = ("Dropout", "DropPath", "RReLU", "StochasticDepth")
 # A parameter that was cast or scaled is a few nodes from its leaf. A stored activation is far more.
 _LONGEST_DEMOTION = 32
@@ -76,19 +76,6 @@ def stray_around(model: ModelIndex, reference: Reference) -> Stray:
         return classify(model, subject, [reference])
     parts = [other for other in model.tensors if not other.registered and subject_of(other) is subject]
     return classify(model, subject, parts)
-
-
-def subject_of(reference: Reference) -> Reference:
-    """What a finding names: an unregistered layer and not its weight, a distribution and not its mean."""
-    if reference.slot in REGISTERED_SLOTS:
-        return next(step for step in reference.lineage() if step.slot not in REGISTERED_SLOTS)
-    subject = reference
-    for step in reference.lineage():
-        if step is not reference and issubclass(type(step.value), nn.Module):
-            break
-        if issubclass(type(step.value), _DISTRIBUTIONS):
-            subject = step
-    return subject
 
 
 def kind_of(subject: Reference) -> tuple[object, ...]:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchstray.analysis.model_index import ModelIndex
-from torchstray.auditing.picture import picture
-from torchstray.auditing.rehearsal import rehearse
 from torchstray.auditing.request import Request
-from torchstray.auditing.survey import survey
+from torchstray.auditing.static_audit import static_audit
+from torchstray.auditing.tree import model_tree
+from torchstray.auditing.trial_run import audit_with_inputs
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import FindingSet
 from torchstray.report.ignoring import without_ignored
@@ -31,7 +31,7 @@ def audit(
 ) -> Report:
     """Report what `model.to(device, dtype)` would leave behind or split.
 
-    Without inputs this reads the model's structure, and copies no data. With `args` or `kwargs` it rehearses
+    Without inputs this reads the model's structure, and copies no data. With `args` or `kwargs` it runs
     the move, a call and a backward pass on a simulated device, and grades each stray by what happened.
     `args=()` calls the model with no arguments. Raises `ValueError` if that call fails on the CPU too.
 
@@ -45,12 +45,14 @@ def audit(
 
 def report_on(request: Request) -> Report:
     with disable_torch_function():
-        inventory = ModelIndex(request.model)
-        request = request.aimed_at(inventory)
-        obstacle = request.obstacle_to_rehearsal(inventory)
-    outcome = survey(request, inventory) if request.inputs is None or obstacle else rehearse(request)
+        index = ModelIndex(request.model)
+        request = request.aimed_at(index)
+        obstacle = request.obstacle_to_trial(index)
+    outcome = (
+        static_audit(request, index) if request.inputs is None or obstacle else audit_with_inputs(request)
+    )
     findings = tuple(FindingSet(outcome.findings))
-    sizes = f"{counted(len(inventory.modules), 'module')} and {counted(len(inventory.tensors), 'tensor')}"
-    summary = f"Audited {sizes} of {inventory.name} for {request.destination}. {outcome.summary}"
+    sizes = f"{counted(len(index.modules), 'module')} and {counted(len(index.tensors), 'tensor')}"
+    summary = f"Audited {sizes} of {index.name} for {request.destination}. {outcome.summary}"
     caveats = dict.fromkeys(filter(None, [*request.caveats, obstacle, *outcome.caveats]))
-    return without_ignored(Report(findings, summary, tuple(caveats), picture(inventory, findings)))
+    return without_ignored(Report(findings, summary, tuple(caveats), model_tree(index, findings)))

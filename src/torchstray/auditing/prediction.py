@@ -16,7 +16,7 @@ from torchstray.compat.patching import Patch, patched
 from torchstray.devices.backend import backend_named
 from torchstray.diagnose.findings import first_line
 from torchstray.diagnose.splits import SharedPair, shared_pairs
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind
 from torchstray.state.snapshot import references_preserved
 from torchstray.state.tags import device_of
 
@@ -29,39 +29,39 @@ class Prediction:
     caveats: Sequence[str] = ()
 
 
-def predict(request: Request, inventory: ModelIndex) -> Prediction:
+def predict(request: Request, index: ModelIndex) -> Prediction:
     if request.is_placed:
-        return Prediction(lambda holding: device_of(holding.value) == request.device)
-    if not any(overrides_move(holding.value) for holding in inventory.modules):
-        return _by_the_rules(request, inventory)
+        return Prediction(lambda reference: device_of(reference.value) == request.device)
+    if not any(overrides_move(reference.value) for reference in index.modules):
+        return _by_the_rules(request, index)
     try:
-        return _by_dry_run(request, inventory)
+        return _by_dry_move(request, index)
     except Exception as error:
         caveat = (
             "The model's own code for moving failed in a dry run, so it was judged as if it had none. "
             f"{type(error).__name__}: {first_line(error)}"
         )
-        return replace(_by_the_rules(request, inventory), caveats=[caveat])
+        return replace(_by_the_rules(request, index), caveats=[caveat])
 
 
-def _by_the_rules(request: Request, inventory: ModelIndex) -> Prediction:
+def _by_the_rules(request: Request, index: ModelIndex) -> Prediction:
     """What `nn.Module` does: CUDA keeps each Parameter object, XLA does not, and buffers are rebound."""
     replaces = backend_named(request.device.type).replaces_parameters
     kept = (
         ()
         if replaces
-        else {id(each.value) for each in inventory.registered if each.slot is ReferenceKind.PARAMETER}
+        else {id(each.value) for each in index.registered if each.slot is ReferenceKind.PARAMETER}
     )
 
-    def survives(link: SharedPair) -> bool:
-        first, second = inventory.by_path[link.first].value, inventory.by_path[link.second].value
+    def survives(pair: SharedPair) -> bool:
+        first, second = index.by_path[pair.first].value, index.by_path[pair.second].value
         return first is second and id(first) in kept
 
-    splits = [link for link in shared_pairs(inventory) if not survives(link)]
-    return Prediction(lambda holding: holding.registered or id(holding.value) in kept, splits, replaces)
+    splits = [pair for pair in shared_pairs(index) if not survives(pair)]
+    return Prediction(lambda reference: reference.registered or id(reference.value) in kept, splits, replaces)
 
 
-def _by_dry_run(request: Request, inventory: ModelIndex) -> Prediction:
+def _by_dry_move(request: Request, index: ModelIndex) -> Prediction:
     mode = _DryMove(request.device)
     swap = Patch(
         torch.utils, "swap_tensors", mode.swap, "A swap changes the user's tensors, and bypasses modes."
@@ -70,16 +70,16 @@ def _by_dry_run(request: Request, inventory: ModelIndex) -> Prediction:
         with patched([swap, mode.following_parameters()]), mode:
             request.model.to(request.device)
         after = ModelIndex(request.model).by_path
-    copies = {path: mode.copy_in(holding.value) for path, holding in after.items()}
-    parameters = [holding for holding in inventory.registered if holding.slot is ReferenceKind.PARAMETER]
+    copies = {path: mode.copy_in(reference.value) for path, reference in after.items()}
+    parameters = [reference for reference in index.registered if reference.slot is ReferenceKind.PARAMETER]
     return Prediction(
-        carries=lambda holding: copies.get(holding.path, True) is not None,
+        carries=lambda reference: copies.get(reference.path, True) is not None,
         splits=[
-            link
-            for link in shared_pairs(inventory)
-            if link.first in copies
-            and link.second in copies
-            and copies[link.first] is not copies[link.second]
+            pair
+            for pair in shared_pairs(index)
+            if pair.first in copies
+            and pair.second in copies
+            and copies[pair.first] is not copies[pair.second]
         ],
         replaces_parameters=any(after.get(each.path, each).value is not each.value for each in parameters),
     )

@@ -29,7 +29,7 @@ class Request:
     is_placed: bool = False
     """Whether the model is on `device` already, so that there is no move to make."""
     trains: bool = True
-    """Whether to rehearse a backward pass. A process's first one fixes the devices that autograd serves, and
+    """Whether to run a backward pass. A process's first one fixes the devices that autograd serves, and
     if real XLA starts after it, every backward pass on XLA fails."""
 
     @classmethod
@@ -44,8 +44,8 @@ class Request:
             )
             raise TypeError(f"audit() takes a torch.nn.Module, not {describe_type(model)}{hint}")
         optimizers = checked_optimizers(optimizer)
-        kind, _, index = str(device).partition(":")
-        if kind not in BACKENDS or (index and not index.isdigit()):
+        backend, _, number = str(device).partition(":")
+        if backend not in BACKENDS or (number and not number.isdigit()):
             raise ValueError(f"Cannot audit for the device {device!r}. Choose from: {', '.join(BACKENDS)}.")
         if dtype is not None and not (
             isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
@@ -59,13 +59,13 @@ class Request:
         if inputs and not trains:
             caveats += ("There was no backward pass, which could keep the imported torch_xla from training.",)
         return cls(
-            inner, inputs, optimizers, torch.device(f"{kind}:{index or 0}"), dtype, caveats, trains=trains
+            inner, inputs, optimizers, torch.device(f"{backend}:{number or 0}"), dtype, caveats, trains=trains
         )
 
-    def aimed_at(self, inventory: ModelIndex) -> Self:
+    def aimed_at(self, index: ModelIndex) -> Self:
         """A model that is mostly on an accelerator is judged where it is."""
-        devices = Counter(device_of(holding.value) for holding in inventory.registered).most_common(1)
-        caveats = (*self.caveats, *_quantized(inventory))
+        devices = Counter(device_of(reference.value) for reference in index.registered).most_common(1)
+        caveats = (*self.caveats, *_quantized(index))
         if devices and (device := devices[0][0]).type not in ("cpu", "meta"):
             return replace(self, device=device, is_placed=True, caveats=caveats)
         return replace(self, caveats=caveats)
@@ -75,22 +75,22 @@ class Request:
         place = f"{self.device}, where it is" if self.is_placed else f"a move to {self.device}"
         return f"{place} as {self.dtype}" if self.dtype else place
 
-    def obstacle_to_rehearsal(self, inventory: ModelIndex) -> str | None:
+    def obstacle_to_trial(self, index: ModelIndex) -> str | None:
         """Call this with torch functions unobserved, so that tensors show their real device."""
         scripted = [
-            h.path or inventory.name for h in inventory.modules if isinstance(h.value, torch.jit.ScriptModule)
+            h.path or index.name for h in index.modules if isinstance(h.value, torch.jit.ScriptModule)
         ]
         if scripted:
             unused = "The inputs were not used, and plain" if self.inputs else "Plain"
             return f"{unused} attributes inside `{scripted[0]}` were skipped: TorchScript hides them."
-        elsewhere = next((holding for holding in inventory.tensors if not holding.value.is_cpu), None)
+        elsewhere = next((reference for reference in index.tensors if not reference.value.is_cpu), None)
         if self.inputs is None or elsewhere is None:
             return None
         place = f"`{elsewhere.path}` is on {elsewhere.value.device}"
         return f"The inputs were not used: {place}, and a rehearsal runs on the CPU."
 
 
-def _quantized(inventory: ModelIndex) -> list[str]:
-    packed = (each for each in inventory.modules if ".ao.nn.quantized." in f"{type(each.value).__module__}.")
-    names = [each.path or inventory.name for each in itertools.islice(packed, 1)]
+def _quantized(index: ModelIndex) -> list[str]:
+    packed = (each for each in index.modules if ".ao.nn.quantized." in f"{type(each.value).__module__}.")
+    names = [each.path or index.name for each in itertools.islice(packed, 1)]
     return [f"Skipped the weights of quantized layers such as `{name}`: they are packed." for name in names]

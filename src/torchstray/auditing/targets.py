@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from torchstray.analysis.stack import raised_at
 from torchstray.auditing import audit
-from torchstray.auditing.rehearsal import UnusableModelError
+from torchstray.auditing.trial_run import UnusableModelError
 from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.findings import first_line, format_location
 from torchstray.report.report import Report

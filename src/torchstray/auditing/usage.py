@@ -1,6 +1,6 @@
 """Which strays one call of a model reads, and where their old dtype spreads to."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchstray.analysis.history import Creation
-from torchstray.analysis.model_index import memory_of
 from torchstray.analysis.stack import Phase, user_location
 from torchstray.analysis.strays import Stray
-from torchstray.compat.storage import disable_torch_function
+from torchstray.compat.storage import disable_torch_function, memory_of
 from torchstray.diagnose.findings import first_line
+from torchstray.state.walk import tensors_among
 
 Source = Stray | Creation
 """Where a dtype other than the model's comes from."""
@@ -37,7 +37,7 @@ class Usage(TorchFunctionMode):
                 self._strays.setdefault(id(memory_of(tensor)), set()).add(stray)
                 self._taint(tensor, {stray})
 
-    def birth_of(self, tensor: Tensor) -> Creation | None:
+    def creation_of(self, tensor: Tensor) -> Creation | None:
         """If this call made it from nothing."""
         return self._made.get(id(memory_of(tensor)), (None, None))[1]
 
@@ -49,30 +49,30 @@ class Usage(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        tensors = list(_tensors([*args, *kwargs.values()]))
+        tensors = list(tensors_among([*args, *kwargs.values()]))
         for tensor in tensors:
             strays = self._strays.get(id(memory_of(tensor)), set())
             self.read |= strays
             if getattr(func, "__name__", "") in _COPIES and tensor is args[0]:
                 self.copied |= strays
-        culprits = self.widened(tensors)
+        sources = self.widened(tensors)
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
-            if not culprits:
+            if not sources:
                 raise
             evidence = {"used_at": user_location(), "raises": first_line(error)}
             result = func(*self._cast(args), **{name: self._cast(value) for name, value in kwargs.items()})
             # Beside a stray, a tensor that the call made may only have taken on its dtype.
-            blamed: set[Source] = {each for each in culprits if isinstance(each, Stray)}
-            self.clashes = dict.fromkeys(blamed or culprits, evidence) | self.clashes
-        if isinstance(result, Tensor) and not culprits and (not tensors or self._is_wide(result)):
-            birth = Creation(user_location(), getattr(func, "__name__", ""), Phase.FORWARD, moves=0)
-            culprits = {birth}
+            blamed: set[Source] = {each for each in sources if isinstance(each, Stray)}
+            self.clashes = dict.fromkeys(blamed or sources, evidence) | self.clashes
+        if isinstance(result, Tensor) and not sources and (not tensors or self._is_wide(result)):
+            creation = Creation(user_location(), getattr(func, "__name__", ""), Phase.FORWARD, moves=0)
+            sources = {creation}
             if not tensors:
-                self._made[id(memory_of(result))] = memory_of(result), birth
-        for tensor in _tensors([result]) if culprits else ():
-            self._taint(tensor, culprits)
+                self._made[id(memory_of(result))] = memory_of(result), creation
+        for tensor in tensors_among([result]) if sources else ():
+            self._taint(tensor, sources)
         return result
 
     def _is_wide(self, tensor: Tensor) -> bool:
@@ -91,11 +91,3 @@ class Usage(TorchFunctionMode):
         if type(value) in (list, tuple):
             return type(value)(map(self._cast, value))
         return value.to(self._dtype) if isinstance(value, Tensor) and self._taint_of(value) else value
-
-
-def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)

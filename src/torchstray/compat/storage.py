@@ -22,6 +22,12 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
             return None
 
 
+def memory_of(tensor: Tensor) -> UntypedStorage | Tensor:
+    """What views of a tensor have in common. A tensor with no storage stands for itself."""
+    storage = storage_of(tensor)
+    return tensor if storage is None else storage
+
+
 def version_of(tensor: Tensor) -> int:
     """How often the tensor was written in place. Inference tensors keep no count."""
     with disable_torch_function():

@@ -8,7 +8,7 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import as_code, finding_at, first_line
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind
 
 
 def on_meta(model: ModelIndex) -> list[Reference]:

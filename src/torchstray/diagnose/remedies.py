@@ -10,7 +10,7 @@ from torchstray.analysis.classes import source_of
 from torchstray.analysis.source import tree_of
 from torchstray.analysis.strays import Stray
 from torchstray.rules import Rule
-from torchstray.state.holding import ReferenceKind
+from torchstray.state.reference import ReferenceKind
 
 _REPAIR = "torchstray.repair(model)  # before the move"
 _LONGEST_EXPRESSION = 80

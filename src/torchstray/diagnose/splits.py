@@ -14,7 +14,7 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import as_code, finding_at, finding_for
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
+from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from torchstray.diagnose.findings import (
 )
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind
 
 NEVER_TRAINED = "gets gradients, but is not in `parameters()`, so it is never trained"
 _LEAF_ON_DEVICE = "tensor = tensor.detach().to(device).requires_grad_()"

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchstray.analysis.model_index import memory_of
-from torchstray.analysis.strays import subject_of
+from torchstray.compat.storage import memory_of
 from torchstray.mend import own_code
 from torchstray.mend.module_tree import ModuleTree
 from torchstray.mend.policy import is_tensor
 from torchstray.mend.record import amend, record_of
-from torchstray.state.holding import REGISTERED_SLOTS, Reference
+from torchstray.state.reference import REGISTERED_SLOTS, Reference, subject_of
 from torchstray.state.tags import device_of
 from torchstray.state.walk import tensors_among
 

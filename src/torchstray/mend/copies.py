@@ -15,8 +15,8 @@ from torchstray.mend.plan import MovePlan
 from torchstray.mend.policy import is_module, is_tensor
 from torchstray.mend.transaction import move_transaction
 from torchstray.state.copies import function_with
-from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.object_graph import Node
+from torchstray.state.reference import Reference, ReferenceKind
 from torchstray.state.tags import device_of
 from torchstray.state.walk import is_state, walk
 

@@ -18,8 +18,8 @@ from torchstray.mend.policy import is_memoised, is_module, is_on_class, is_tenso
 from torchstray.mend.record import Record, amend, record_of
 from torchstray.state.boundaries import contains
 from torchstray.state.contents import UNLISTED, unlisted_layers
-from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.ignoring import ignored_names
+from torchstray.state.reference import Reference, ReferenceKind
 from torchstray.state.walk import Walk
 
 

@@ -12,8 +12,8 @@ from torchstray.mend.record import amend, record_of
 from torchstray.mend.storage_groups import memory_key
 from torchstray.state.boundaries import contains
 from torchstray.state.contents import unlisted_layers
-from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.ignoring import ignored_names
+from torchstray.state.reference import Reference, ReferenceKind
 
 
 class ModuleTree:

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from torchstray.analysis.strays import subject_of
 from torchstray.compat.autograd import nodes_behind
 from torchstray.compat.registration import drop_buffer, parameter_table
 from torchstray.compat.storage import disable_torch_function, storage_of
@@ -21,7 +20,7 @@ from torchstray.mend.plan import MovePlan
 from torchstray.mend.policy import is_memoised, is_module, is_on_class, is_tensor
 from torchstray.mend.record import amend, record_of
 from torchstray.state.contents import MEMOISER
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind, subject_of
 from torchstray.state.writing import Writer
 
 Owned = tuple[nn.Module, Reference]

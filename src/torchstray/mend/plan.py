@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributions, nn, optim
+from torch import Tensor, nn, optim
 
 from torchstray.compat.backing import PLAIN_TYPES, untyped_storage
 from torchstray.compat.modules import BOOKKEEPING, own_buffers, own_children, own_parameters
@@ -14,14 +14,14 @@ from torchstray.mend.methods import Override
 from torchstray.mend.policy import MovePolicy, Policies, is_tensor
 from torchstray.mend.record import Record
 from torchstray.state.contents import ATOMS, MEMOISER
-from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
 from torchstray.state.ignoring import MARK
 from torchstray.state.object_graph import Node, ObjectGraph
+from torchstray.state.reference import DISTRIBUTIONS, REGISTERED_SLOTS, Reference, ReferenceKind
 from torchstray.state.walk import Walk
 
 _INERT = ATOMS | {Override, Record}
 _STOCK = f"{nn.__name__}.modules."
-_VALUES = (distributions.Distribution, distributions.Transform)
+
 # Optimizers keep these on the CPU on purpose, unless they are capturable or fused.
 _HOST_STATE = ("step", "mu_product")
 
@@ -162,7 +162,7 @@ class MovePlan:
                 self.tensors[node] = _combined(self.tensors.get(node, policy), policy)
             elif issubclass(kind, nn.Module):
                 self.modules[node] = None
-            elif issubclass(kind, _VALUES):
+            elif issubclass(kind, DISTRIBUTIONS):
                 # Like tensors, these are values that other models may hold too.
                 self._values.append(node)
         self._add_released([node.value for node in found if node in self.tensors])

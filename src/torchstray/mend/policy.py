@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torchstray.compat.conversion import Convert, is_wrapper, method_behind
 from torchstray.compat.storage import disable_torch_function
 from torchstray.mend.record import record_of
-from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
+from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
 from torchstray.state.tags import device_of
 
 _DEVICE_NAME = re.compile(r"cpu|mps|(cuda|xla|xpu)(:\d+)?")

@@ -27,8 +27,8 @@ from torchstray.mend.storage_groups import (
     storage_groups,
 )
 from torchstray.state.contents import OWN_PREFIX
-from torchstray.state.holding import ReferenceKind
 from torchstray.state.object_graph import Node, Place
+from torchstray.state.reference import ReferenceKind
 from torchstray.state.writing import Writer
 
 # A cast to a narrower type can be undone only from the originals. A large model cannot afford to keep them.

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from torchstray.auditing import report_on
-from torchstray.auditing.rehearsal import UnusableModelError
 from torchstray.auditing.request import Request
+from torchstray.auditing.trial_run import UnusableModelError
 from torchstray.compat.backing import real_device
 from torchstray.compat.conversion import Convert, apply_to, conversion_of
 from torchstray.devices.simulation import Simulation, active

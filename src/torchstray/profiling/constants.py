@@ -18,7 +18,7 @@ from torchstray.profiling.totals import Totals
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.report.quantities import size
 from torchstray.rules import Rule
-from torchstray.state.holding import Reference
+from torchstray.state.reference import Reference
 from torchstray.state.tags import site_of
 
 _NEGLIGIBLE_BYTES = 4096

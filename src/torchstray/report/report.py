@@ -12,7 +12,14 @@ FAULT_PREFIX = "A fault in torchstray"
 
 
 class StrayError(AssertionError):
-    """A report has findings at or above the severity that the caller tolerates."""
+    """A report has findings at or above the severity that the caller tolerates.
+
+    >>> model = nn.Module()
+    >>> model.heads = [nn.Linear(2, 2)]
+    >>> torchstray.audit(model).raise_for_errors()
+    Traceback (most recent call last):
+    torchstray.report.report.StrayError: error[unregistered-module]: ...
+    """
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,13 @@ class Branch:
 
 @dataclass(frozen=True)
 class Report:
+    """The findings of one command, and what it did to find them. `print` shows it as text.
+
+    >>> report = torchstray.audit(nn.Linear(2, 2))
+    >>> report.ok, report.findings
+    (True, ())
+    """
+
     findings: tuple[Finding, ...] = ()
     summary: str = ""
     """What ran, such as "Ran 5 optimizer steps and 60 operations on simulated cuda:0."."""

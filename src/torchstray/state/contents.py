@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from torchstray.compat.modules import BOOKKEEPING, own_buffers, own_children, own_parameters
-from torchstray.state.holding import ReferenceKind
+from torchstray.state.reference import ReferenceKind
 
 Entry = tuple[ReferenceKind, Any, Any]
 """A slot, a key and a value."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchstray.compat.registration import call_hooks
 from torchstray.state.contents import MEMOISER
-from torchstray.state.holding import REGISTERED_SLOTS, Reference, ReferenceKind
+from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
 
 
 @dataclass(slots=True, eq=False)

@@ -8,8 +8,8 @@ from torch import Tensor, jit, nn
 
 from torchstray.state.boundaries import contains, drives_training, is_foreign
 from torchstray.state.contents import ATOMS, Layout, registered_contents
-from torchstray.state.holding import Reference, ReferenceKind
 from torchstray.state.ignoring import ignored_names
+from torchstray.state.reference import Reference, ReferenceKind
 
 
 def walk(root: object) -> Iterator[Reference]:

@@ -13,8 +13,8 @@ from typing import Any
 from torchstray.compat.modules import own_buffers, own_children, own_parameters
 from torchstray.state.contents import Layout, behind_proxy
 from torchstray.state.copies import dict_base, function_with, shallow_copy, with_items
-from torchstray.state.holding import ReferenceKind
 from torchstray.state.object_graph import Node, Place
+from torchstray.state.reference import ReferenceKind
 
 _TABLES: dict[ReferenceKind, Callable[[Any], Any]] = {
     ReferenceKind.PARAMETER: own_parameters,

@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from types import FrameType
 
 from torchstray.analysis.history import history_of
-from torchstray.analysis.model_index import memory_of
 from torchstray.analysis.source import is_probe
 from torchstray.analysis.stack import frames, location_of
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
+from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Mismatch, Observer, Operand
 from torchstray.diagnose.blame.calls import blame_creations, blame_generator, blame_outsiders
 from torchstray.diagnose.blame.collectives import blame_host_tensor, blame_shared_gpu

@@ -17,14 +17,13 @@ from torchstray.analysis.source import (
     statement_at,
 )
 from torchstray.analysis.stack import Phase
-from torchstray.analysis.strays import subject_of
 from torchstray.diagnose.blame.context import MismatchContext, history_for
 from torchstray.diagnose.findings import as_code, format_location
 from torchstray.diagnose.untrained import built_in_forward
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule
 from torchstray.state.contents import ATOMS
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind, subject_of
 
 
 def blame_creations(context: MismatchContext) -> Iterator[Finding]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from torchstray.analysis.history import Creation, History, history_in, history_of
-from torchstray.analysis.model_index import ModelIndex, memory_of
+from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import receivers, user_location
 from torchstray.compat.frames import is_internal
+from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Mismatch
 from torchstray.diagnose.findings import finding_at, first_line
 from torchstray.diagnose.watches.live_objects import LiveObjects

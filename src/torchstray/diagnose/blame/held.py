@@ -21,7 +21,7 @@ from torchstray.diagnose.untrained import built_in_forward, state_left_behind
 from torchstray.diagnose.watches.live_objects import tensors_in
 from torchstray.report.finding import Finding, Severity
 from torchstray.rules import Rule
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind
 from torchstray.state.tags import device_of, site_of
 
 

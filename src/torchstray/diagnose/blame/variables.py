@@ -16,7 +16,7 @@ from torchstray.analysis.source import (
     outer_binding,
 )
 from torchstray.analysis.stack import is_installed, location_of, variables_of
-from torchstray.analysis.strays import rule_for_holder, subject_of
+from torchstray.analysis.strays import rule_for_holder
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.diagnose.blame.calls import stale_device
@@ -24,7 +24,7 @@ from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.findings import CONSTANT, as_code
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule
-from torchstray.state.holding import Reference, ReferenceKind
+from torchstray.state.reference import Reference, ReferenceKind, subject_of
 from torchstray.state.tags import site_of
 
 

@@ -16,7 +16,7 @@ from torchstray.diagnose.findings import describe_change
 from torchstray.diagnose.meta import left_on_meta
 from torchstray.diagnose.splits import SharedPair, shared_pairs, split_finding
 from torchstray.report.finding import Finding, Location
-from torchstray.state.holding import ReferenceKind
+from torchstray.state.reference import ReferenceKind
 
 _REVIEWED_CALLS = 3
 _MOVE_METHODS = frozenset({"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "to_empty", "_apply"})

@@ -11,7 +11,7 @@ from torchstray.analysis.strays import Stray, classify, unregistered_dropout
 from torchstray.compat.storage import version_of
 from torchstray.diagnose.findings import NOT_SWITCHED, finding_for
 from torchstray.report.finding import Finding, Severity
-from torchstray.state.holding import REGISTERED_SLOTS
+from torchstray.state.reference import REGISTERED_SLOTS
 
 _FIRST_VERSION = "torchstray_version"
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.strays import Stray, buffers_in_a_graph, find_strays, kind_of
-from torchstray.auditing.optimizers import held_by, survey_optimizers
+from torchstray.auditing.optimizers import audit_optimizers, held_by
 from torchstray.auditing.prediction import Prediction, predict
 from torchstray.auditing.request import Request
 from torchstray.compat.storage import disable_torch_function
@@ -20,20 +20,20 @@ from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
 from torchstray.report.wording import counted
 from torchstray.rules import Rule
-from torchstray.state.holding import REGISTERED_SLOTS
+from torchstray.state.reference import REGISTERED_SLOTS
 from torchstray.state.tags import device_of
 
 
-def survey(request: Request, inventory: ModelIndex) -> Report:
-    prediction = predict(request, inventory)
+def static_audit(request: Request, index: ModelIndex) -> Report:
+    prediction = predict(request, index)
     with disable_torch_function():
-        findings = [*_partly_on_meta(inventory), *_splits(request, inventory, prediction)]
-        findings += _not_carried(inventory, prediction)
-        findings += survey_optimizers(request, inventory, prediction)
+        findings = [*_partly_on_meta(index), *_splits(request, index, prediction)]
+        findings += _not_carried(index, prediction)
+        findings += audit_optimizers(request, index, prediction)
         held = held_by(request)
         unjudged, worded = 0, set()
-        for stray in (*find_strays(inventory), *buffers_in_a_graph(inventory)):
-            grade = _grade(request, inventory, prediction, stray, held)
+        for stray in (*find_strays(index), *buffers_in_a_graph(index)):
+            grade = _grade(request, index, prediction, stray, held)
             if grade and stray.origin.in_library and grade[0] is not Severity.ERROR:
                 unjudged += 1
             elif grade and (cause := (kind_of(stray.subject), stray.origin.location, grade[0])) not in worded:
@@ -49,9 +49,9 @@ def survey(request: Request, inventory: ModelIndex) -> Report:
 
 
 def _grade(
-    request: Request, inventory: ModelIndex, prediction: Prediction, stray: Stray, held: set[int]
+    request: Request, index: ModelIndex, prediction: Prediction, stray: Stray, held: set[int]
 ) -> tuple[Severity, str] | None:
-    left = [holding.value for holding in stray.references if not prediction.carries(holding)]
+    left = [reference.value for reference in stray.references if not prediction.carries(reference)]
     if stray.subject.registered:
         is_untrained = any(id(leaf) not in held for leaf in stray.trainable)
         return (Severity.ERROR, "is not in `parameters()`, so it is never trained") if is_untrained else None
@@ -66,32 +66,32 @@ def _grade(
     has_weights = stray.rule is Rule.UNREGISTERED_MODULE and any(
         isinstance(each, nn.Parameter) for each in left
     )
-    return Severity.ERROR if has_weights else Severity.WARNING, left_behind(request, inventory, stray)
+    return Severity.ERROR if has_weights else Severity.WARNING, left_behind(request, index, stray)
 
 
-def left_behind(request: Request, inventory: ModelIndex, stray: Stray) -> str:
+def left_behind(request: Request, index: ModelIndex, stray: Stray) -> str:
     devices = [device_of(tensor) for tensor in stray.tensors]
     place = next((device for device in devices if device != request.device), None)
     if place is None:
-        return f"is pinned to {request.device}, and would stay there when {inventory.name} moves on"
+        return f"is pinned to {request.device}, and would stay there when {index.name} moves on"
     if request.is_placed:
-        return f"is on {place}, while {inventory.name} is on {request.device}"
+        return f"is on {place}, while {index.name} is on {request.device}"
     kept = " and keep its dtype" if request.dtype else ""
-    return f"would stay on {place}{kept} when {inventory.name} moves to {request.device}"
+    return f"would stay on {place}{kept} when {index.name} moves to {request.device}"
 
 
 def _registered_by_hand(request: Request, stray: Stray) -> tuple[Severity, str] | None:
     if stray.rule is not Rule.UNREGISTERED_MODULE or stray.aliased_path is None:
         return None
-    fate = f"is no child, and its weights are registered by hand as `{stray.aliased_path}`"
+    tail = f"is no child, and its weights are registered by hand as `{stray.aliased_path}`"
     if backend_named(request.device.type).replaces_parameters:
-        return Severity.ERROR, f"{fate}; a move to XLA separates the two, so it never trains"
-    return Severity.WARNING, f"{fate}; that works on CUDA, but never trains on XLA"
+        return Severity.ERROR, f"{tail}; a move to XLA separates the two, so it never trains"
+    return Severity.WARNING, f"{tail}; that works on CUDA, but never trains on XLA"
 
 
-def _splits(request: Request, inventory: ModelIndex, prediction: Prediction) -> Iterator[Finding]:
-    for link in prediction.splits:
-        finding = split_finding(inventory, link, f"a move to {request.device}")
+def _splits(request: Request, index: ModelIndex, prediction: Prediction) -> Iterator[Finding]:
+    for pair in prediction.splits:
+        finding = split_finding(index, pair, f"a move to {request.device}")
         if finding is not None:
             yield (
                 finding
@@ -100,14 +100,14 @@ def _splits(request: Request, inventory: ModelIndex, prediction: Prediction) -> 
             )
 
 
-def _not_carried(inventory: ModelIndex, prediction: Prediction) -> Iterator[Finding]:
-    left = (holding for holding in inventory.registered if not prediction.carries(holding))
-    return filter(None, (bypassing_override(inventory, holding, "would be left behind") for holding in left))
+def _not_carried(index: ModelIndex, prediction: Prediction) -> Iterator[Finding]:
+    left = (reference for reference in index.registered if not prediction.carries(reference))
+    return filter(None, (bypassing_override(index, reference, "would be left behind") for reference in left))
 
 
-def _partly_on_meta(inventory: ModelIndex) -> Iterator[Finding]:
+def _partly_on_meta(index: ModelIndex) -> Iterator[Finding]:
     """A model that is wholly on meta is waiting for its weights, which is no fault."""
-    empty = on_meta(inventory)
-    if sum(holding.registered for holding in empty) < len(inventory.registered):
-        for holding in (each for each in empty if each.registered or each.slot not in REGISTERED_SLOTS):
-            yield leftover(inventory, holding, "is still on meta, and has no values")
+    empty = on_meta(index)
+    if sum(reference.registered for reference in empty) < len(index.registered):
+        for reference in (each for each in empty if each.registered or each.slot not in REGISTERED_SLOTS):
+            yield leftover(index, reference, "is still on meta, and has no values")

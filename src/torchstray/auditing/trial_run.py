@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,16 +10,15 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from torchstray.analysis.graph import Graph
-from torchstray.analysis.model_index import ModelIndex, memory_of
+from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.strays import Stray, buffers_in_a_graph, find_strays, is_stochastic
-from torchstray.auditing.conduct import new_weights, outputs_on_host, wrong_dtypes
-from torchstray.auditing.grading import Evidence, grade
+from torchstray.auditing.forward_checks import Evidence, grade, new_weights, outputs_on_host, wrong_dtypes
 from torchstray.auditing.optimizers import held_by, initial_weights, judge_weights
 from torchstray.auditing.request import Request
 from torchstray.auditing.usage import Usage
 from torchstray.compat.frames import hide_our_frames
 from torchstray.compat.hooks import hooks_registered_anew
-from torchstray.compat.storage import disable_torch_function
+from torchstray.compat.storage import disable_torch_function, memory_of
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.events import Mismatch, Observer
 from torchstray.devices.simulation import Simulation, active
@@ -39,9 +38,11 @@ class UnusableModelError(ValueError):
     """The model cannot be called with these inputs, for a reason that is no stray."""
 
 
-def rehearse(request: Request) -> Report:
-    """In two takes. A call before the move fills caches that the move then leaves behind, but it also hides
-    what a first call on the device would make in the wrong place.
+def audit_with_inputs(request: Request) -> Report:
+    """Make two trial runs, with and without a call before the move.
+
+    Such a call fills caches that the move then leaves behind, but it also hides what a first call on the
+    device would make in the wrong place.
     """
     initial = initial_weights(ModelIndex(request.model)) if request.optimizers else frozenset[str]()
     warm, cold = _TrialRun(request, initial), _TrialRun(request, initial)
@@ -74,7 +75,7 @@ class _TrialRun(Observer):
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         """An input that must stay on the CPU, such as a batch's lengths, was moved by us alone."""
-        given = {id(memory_of(holding.value)) for holding in ModelIndex(self._inputs).tensors}
+        given = {id(memory_of(reference.value)) for reference in ModelIndex(self._inputs).tensors}
         ours = mismatch.device.type == "cpu" and all(
             id(memory_of(each.tensor)) in given for each in mismatch.misplaced
         )
@@ -144,11 +145,11 @@ class _TrialRun(Observer):
         with disable_torch_function():
             moved = ModelIndex(request.model)
             strays = [*find_strays(moved), *buffers_in_a_graph(moved)]
-        for holding in moved.tensors:
-            if tags.tag_of(holding.value) is None:  # A backward pass would take it to be on the device.
-                tags.tag(holding.value, tags.CPU)
-        with Usage(strays, request.dtype) as usage, _random_layers() as switches:
-            outputs = [holding.value for holding in ModelIndex(self._call()).tensors]
+        for reference in moved.tensors:
+            if tags.tag_of(reference.value) is None:  # A backward pass would take it to be on the device.
+                tags.tag(reference.value, tags.CPU)
+        with Usage(strays, request.dtype) as usage, _random_layers() as stochastic:
+            outputs = [reference.value for reference in ModelIndex(self._call()).tensors]
         self.done.append("forward")
         graph = Graph.behind(outputs)
         with disable_torch_function():
@@ -161,23 +162,27 @@ class _TrialRun(Observer):
             self.findings += judge_weights(request, after, set(map(id, graph.leaves)), self._initial)
         if request.trains:
             self._train(outputs, graph)
-        if switches.keys() - {id(holding.value) for holding in after.modules if holding.registered}:
+        if stochastic.keys() - {id(reference.value) for reference in after.modules if reference.registered}:
             self._evaluate(strays)
 
     def _evaluate(self, strays: list[Stray]) -> None:
         """Which of the layers that are no children `eval()` really misses."""
         self._is_judging = False
-        # A model may need other inputs for inference.
-        with suppress(Exception), _random_layers() as switches:
-            self._request.model.eval()
-            self._call()
+        with _random_layers() as stochastic:
+            try:
+                self._request.model.eval()
+                self._call()
+            except Exception as error:  # A model may need other inputs for inference.
+                self.caveats.append(
+                    f"A call after `eval()` failed, and was judged only that far: {first_line(error)}"
+                )
         for stray in strays:
-            if switches.pop(id(stray.subject.value), None):
+            if stochastic.pop(id(stray.subject.value), None):
                 self.findings.append(finding_for(stray, Severity.ERROR, NOT_SWITCHED))
-        held = {id(holding.value) for holding in ModelIndex(self._request.model).modules}
+        held = {id(reference.value) for reference in ModelIndex(self._request.model).modules}
         sites = (
             self._diagnosis.live_objects.modules.site_of(each)
-            for key, each in switches.items()
+            for key, each in stochastic.items()
             if key not in held
         )
         self.findings += map(built_in_forward, filter(None, sites))
@@ -185,7 +190,7 @@ class _TrialRun(Observer):
     def _move_inputs(self) -> None:
         """In place, which reaches tensors in any container. They are put back with the model."""
         request = self._request
-        for tensor in (holding.value for holding in ModelIndex(self._inputs).tensors):
+        for tensor in (reference.value for reference in ModelIndex(self._inputs).tensors):
             moved = tensor.detach().to(request.device, request.dtype if tensor.is_floating_point() else None)
             with disable_torch_function():
                 tensor.data = moved

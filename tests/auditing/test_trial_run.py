@@ -259,3 +259,18 @@ def test_the_model_is_freed_without_the_cycle_collector():
     finally:
         gc.enable()
     assert report.errors
+
+
+def test_a_call_that_fails_after_eval_is_a_caveat():
+    class TrainingOnly(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = [nn.Dropout()]
+
+        def forward(self, x):
+            if not self.training:
+                raise ValueError("inference needs a prompt")
+            return self.layers[0](x)
+
+    caveats = audit(TrainingOnly(), torch.ones(2)).caveats
+    assert any("after `eval()` failed" in each and "needs a prompt" in each for each in caveats)

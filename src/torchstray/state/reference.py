@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from torch import nn
+from torch import distributions, nn
 
 
 class ReferenceKind(Enum):
@@ -26,6 +26,7 @@ class ReferenceKind(Enum):
     MEMO = auto()  # The arguments under which `functools.lru_cache` keeps a result.
 
 
+DISTRIBUTIONS = (distributions.Distribution, distributions.Transform)
 REGISTERED_SLOTS = frozenset({ReferenceKind.PARAMETER, ReferenceKind.BUFFER, ReferenceKind.CHILD})
 
 
@@ -97,6 +98,19 @@ class Reference:
                 return "(...)"
         # A numbered child stays `layers.0`, the spelling that people know from `state_dict`.
         return f".{self.key}"
+
+
+def subject_of(reference: Reference) -> Reference:
+    """What a finding names: an unregistered layer and not its weight, a distribution and not its mean."""
+    if reference.slot in REGISTERED_SLOTS:
+        return next(step for step in reference.lineage() if step.slot not in REGISTERED_SLOTS)
+    subject = reference
+    for step in reference.lineage():
+        if step is not reference and issubclass(type(step.value), nn.Module):
+            break
+        if issubclass(type(step.value), DISTRIBUTIONS):
+            subject = step
+    return subject
 
 
 def _spell(key: object) -> str:
