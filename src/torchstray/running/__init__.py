@@ -1,6 +1,6 @@
 """`torchstray run`: an unmodified program on a simulated device, with every watch on.
 
-`main_process.py` runs the program and makes the report. `watchers.py` is what every process has on.
+`main_process.py` runs the program and makes the report. `monitor.py` is what every process has on.
 """
 
 import torch  # noqa: F401 - Before any module of ours is half loaded: see `diagnose.subprocesses`.

@@ -21,7 +21,7 @@ from torchstray.compat.processes import patient_launchers, work_of
 from torchstray.diagnose.subprocesses import inherited
 from torchstray.report.report import Report
 from torchstray.report.wording import counted
-from torchstray.running.child_results import ChildResult, tallies_in, total
+from torchstray.running.child_results import ChildResult, results_in, total
 from torchstray.running.endings import StepLimitReached
 from torchstray.running.ranks import living_ranks, own_rank
 
@@ -35,19 +35,19 @@ _TIME_TO_DIE = 2.0
 class ChildProcesses:
     def __init__(self) -> None:
         self.folder = Path()
-        self._head = os.getpid()
+        self._main_pid = os.getpid()
         self._started: list[BaseProcess] = []
         self._final: list[ChildResult] | None = []
 
     @contextmanager
-    def founded(self, join: Callable[[str, int], object], options: object) -> Iterator[None]:
+    def followed(self, join: Callable[[str, int], object], options: object) -> Iterator[None]:
         """A Python that is started meanwhile calls `join(folder, process id of this one)`."""
         self.folder = Path(tempfile.mkdtemp(prefix="torchstray-"))
         self._final = None
         with ExitStack() as stack:
             stack.callback(self._close)
             (self.folder / _OPTIONS).write_bytes(pickle.dumps(options))
-            stack.enter_context(inherited(join, str(self.folder), self._head))
+            stack.enter_context(inherited(join, str(self.folder), self._main_pid))
             stack.enter_context(patient_launchers())
             reason = "Afterwards a process no longer says what it runs."
             stack.enter_context(patched([around(BaseProcess, "start", self._starting, reason)]))
@@ -68,11 +68,11 @@ class ChildProcesses:
         """A launcher need not wait for its ranks, but the report must."""
         self._wait(_TIME_TO_FINISH)
 
-    def tally(self) -> ChildResult:
+    def result(self) -> ChildResult:
         """Of all the other processes together."""
         if self._final is None:
             with suppress(FileNotFoundError):  # The progress line asks from another thread.
-                return total(tallies_in(self.folder))
+                return total(results_in(self.folder))
         return total(self._final or [])
 
     @contextmanager
@@ -84,7 +84,7 @@ class ChildProcesses:
 
     def _on_step_limit(self, number: int, _frame: object) -> None:
         # A process that is a rank itself is about to reach the limit too.
-        if self.tally().met_steps and own_rank() is None:
+        if self.result().reached_steps and own_rank() is None:
             signal.signal(number, signal.SIG_IGN)
             self.let_finish()
             raise StepLimitReached
@@ -100,7 +100,7 @@ class ChildProcesses:
                 time.sleep(0.02)
 
     def _close(self) -> None:
-        if os.getpid() != self._head:
+        if os.getpid() != self._main_pid:
             return
         self._wait(_TIME_TO_DIE)
         # A rank that is still starting finds no options, and ends by itself.
@@ -112,7 +112,7 @@ class ChildProcesses:
                 with suppress(ProcessLookupError):
                     os.kill(process_id, number)
             self._wait(_TIME_TO_DIE)
-        self._final = tallies_in(self.folder)
+        self._final = results_in(self.folder)
         if stragglers:
             caveat = f"Ended {counted(len(stragglers), 'rank')} that the program left running."
             self._final.append(ChildResult(Report(caveats=(caveat,))))
@@ -120,18 +120,18 @@ class ChildProcesses:
 
 
 def options_in(folder: Path) -> Any:
-    """What the run was founded with, or None once it is over."""
+    """What the run was started with, or None once it is over."""
     try:
         return pickle.loads((folder / _OPTIONS).read_bytes())
     except FileNotFoundError:
         return None
 
 
-def tell_of_step_limit(head: int) -> None:
+def tell_of_step_limit(main_pid: int) -> None:
     """Otherwise it would go on as if training were complete."""
     if _STEP_LIMIT_SIGNAL:
         with suppress(ProcessLookupError):
-            os.kill(head, _STEP_LIMIT_SIGNAL)
+            os.kill(main_pid, _STEP_LIMIT_SIGNAL)
 
 
 def _is_alive(process: BaseProcess) -> bool:

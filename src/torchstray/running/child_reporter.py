@@ -1,4 +1,4 @@
-"""A child process's part in a run: it keeps its tally up to date, since it may be killed without warning."""
+"""A child process's part in a run: it keeps its result up to date, since it may be killed without warning."""
 
 import os
 import sys
@@ -29,24 +29,24 @@ class ChildReporter(Watch):
         self,
         simulation: Simulation | Hardware,
         diagnosis: FullDiagnosis,
-        survey: Callable[[], list[Finding]],
+        collect: Callable[[], list[Finding]],
         step_limit: int | None,
     ) -> None:
         self._simulation = simulation
         self._diagnosis = diagnosis
-        self._survey = survey
+        self._collect = collect
         self._step_limit = step_limit or float("inf")
         self._stem: Path | None = None
         self._inherited = self._written = ChildResult(Report())
-        self._surveyed: list[Finding] = []
+        self._collected: list[Finding] = []
         self._blamed: list[Finding] = []
         self._name = f"Rank {os.environ['RANK']}" if "RANK" in os.environ else "A child process"
 
-    def start(self, folder: Path, head: int) -> None:
-        self._folder, self._head = folder, head
+    def start(self, folder: Path, main_pid: int) -> None:
+        self._folder, self._main_pid = folder, main_pid
         self._is_installed = True
         in_forked_children(self, ChildReporter._begin)
-        if os.getpid() != head:
+        if os.getpid() != main_pid:
             self._begin()
 
     def close(self) -> None:
@@ -60,11 +60,11 @@ class ChildReporter(Watch):
 
     def _begin(self) -> None:
         if self._is_installed:
-            self._stem, self._surveyed = new_stem(self._folder), []
+            self._stem, self._collected = new_stem(self._folder), []
             counts = self._diagnosis.training.steps, self._simulation.operations
             self._inherited = ChildResult(Report(), *counts)
             # Most workers add nothing to what they were forked with, and so leave no file.
-            self._written = self._tally()
+            self._written = self._result()
             at_process_end(self._end)
 
     def after_step(self, _optimizer: object) -> None:
@@ -72,16 +72,16 @@ class ChildReporter(Watch):
             return
         steps = self._diagnosis.training.steps
         if steps.bit_count() == 1 or steps >= self._step_limit:
-            self._surveyed = self._survey()
+            self._collected = self._collect()
         self._write()
         if steps >= self._step_limit:
-            tell_of_step_limit(self._head)
+            tell_of_step_limit(self._main_pid)
             sys.exit()
 
     def _end(self) -> None:
         # A forked worker that never used the device has nothing to add about its parent's models.
-        if self._simulation.operations > self._inherited.operations and not self._written.met_steps:
-            self._surveyed = self._survey()
+        if self._simulation.operations > self._inherited.operations and not self._written.reached_steps:
+            self._collected = self._collect()
         if error := _fatal_error():
             self._diagnosis.finding_set.extend(annotate(error, self._diagnosis))
         self._write(error)
@@ -89,22 +89,22 @@ class ChildReporter(Watch):
     def _write(self, error: BaseException | None = None) -> None:
         if self._stem is None:
             return
-        if (tally := self._tally(error)) != self._written:
-            tally.write(self._stem)
-            self._written = tally
+        if (result := self._result(error)) != self._written:
+            result.write(self._stem)
+            self._written = result
 
-    def _tally(self, error: BaseException | None = None) -> ChildResult:
+    def _result(self, error: BaseException | None = None) -> ChildResult:
         if (rank := own_rank()) is not None:
             self._name = f"Rank {rank}"
         steps = self._diagnosis.training.steps
-        findings = tuple(FindingSet([*self._surveyed, *self._diagnosis.finding_set]))
+        findings = tuple(FindingSet([*self._collected, *self._diagnosis.finding_set]))
         caveats = (*self._simulation.caveats, *([self._cause_of_death(error)] if error else []))
         return ChildResult(
             Report(findings, caveats=caveats),
             steps - self._inherited.steps,
             self._simulation.operations - self._inherited.operations,
-            met_steps=steps >= self._step_limit,
-            met_limit=isinstance(error, NotSimulatedError),
+            reached_steps=steps >= self._step_limit,
+            was_not_simulated=isinstance(error, NotSimulatedError),
         )
 
     def _cause_of_death(self, error: BaseException) -> str:

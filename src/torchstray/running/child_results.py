@@ -18,32 +18,34 @@ class ChildResult:
     report: Report
     steps: int = 0
     operations: int = 0
-    met_steps: bool = False
+    reached_steps: bool = False
     """Whether `--steps` ended the process."""
-    met_limit: bool = False
+    was_not_simulated: bool = False
     """Whether a limit of the simulator ended the process."""
     processes: int = 0
     """How many used the device."""
 
     def write(self, stem: Path) -> None:
-        post(stem.with_suffix(_SUFFIX), json.dumps(vars(self) | {"report": to_data(self.report)}).encode())
+        write_atomically(
+            stem.with_suffix(_SUFFIX), json.dumps(vars(self) | {"report": to_data(self.report)}).encode()
+        )
 
 
-def total(tallies: Sequence[ChildResult]) -> ChildResult:
+def total(results: Sequence[ChildResult]) -> ChildResult:
     """Findings are sorted, so that the one that is kept of each cause does not depend on process ids."""
-    findings = sorted((finding for tally in tallies for finding in tally.report.findings), key=repr)
-    caveats = sorted({caveat for tally in tallies for caveat in tally.report.caveats})
+    findings = sorted((finding for result in results for finding in result.report.findings), key=repr)
+    caveats = sorted({caveat for result in results for caveat in result.report.caveats})
     return ChildResult(
         Report(tuple(findings), caveats=tuple(caveats)),
-        sum(tally.steps for tally in tallies),
-        sum(tally.operations for tally in tallies),
-        any(tally.met_steps for tally in tallies),
-        any(tally.met_limit for tally in tallies),
-        sum(tally.operations > 0 for tally in tallies),
+        sum(result.steps for result in results),
+        sum(result.operations for result in results),
+        any(result.reached_steps for result in results),
+        any(result.was_not_simulated for result in results),
+        sum(result.operations > 0 for result in results),
     )
 
 
-def tallies_in(folder: Path) -> list[ChildResult]:
+def results_in(folder: Path) -> list[ChildResult]:
     records = (json.loads(path.read_text()) for path in sorted(folder.glob(f"*{_SUFFIX}")))
     return [ChildResult(**record | {"report": from_data(record["report"])}) for record in records]
 
@@ -53,7 +55,7 @@ def new_stem(folder: Path) -> Path:
     return folder / f"{os.getpid()}-{os.urandom(4).hex()}"
 
 
-def post(file: Path, content: bytes) -> None:
+def write_atomically(file: Path, content: bytes) -> None:
     """Write in one step, since the writer can be killed at any time. Does nothing once the run is over."""
     draft = file.with_suffix(".draft")
     with suppress(FileNotFoundError):

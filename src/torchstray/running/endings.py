@@ -28,8 +28,8 @@ class Ending:
     def given(self, children: ChildResult) -> "Ending":
         """A launcher ends in the same way whatever ended its ranks."""
         if self.status:
-            return Ending(_UNUSABLE) if children.met_limit else self
-        return Ending(0, _STOPPED) if children.met_steps else self
+            return Ending(_UNUSABLE) if children.was_not_simulated else self
+        return Ending(0, _STOPPED) if children.reached_steps else self
 
 
 def end_with(error: BaseException) -> Ending:

@@ -15,12 +15,12 @@ from torchstray.report.wording import counted
 from torchstray.rules import Rule
 from torchstray.running.child_processes import ChildProcesses
 from torchstray.running.endings import Ending, end_with, wait_for_threads
+from torchstray.running.monitor import Monitor, join
 from torchstray.running.native import Hardware
 from torchstray.running.notebooks import NotebookProgram, is_notebook
 from torchstray.running.options import RunOptions
 from torchstray.running.program import Program, UnusableProgramError
 from torchstray.running.progress import progress_shown
-from torchstray.running.watchers import Watchers, join
 
 
 @dataclass(frozen=True)
@@ -41,45 +41,45 @@ def run_program(program: Program, options: RunOptions) -> Outcome:
 class _MainProcess:
     def __init__(self, options: RunOptions) -> None:
         self._options = options
-        self._family = ChildProcesses()
-        self._watchers = Watchers(options)
+        self._children = ChildProcesses()
+        self._monitor = Monitor(options)
 
     def run(self, program: Program) -> Outcome:
         with (
             progress_shown(self._progress),
-            self._family.founded(join, self._options),
-            self._watchers.installed(self._family.folder, os.getpid()),
+            self._children.followed(join, self._options),
+            self._monitor.installed(self._children.folder, os.getpid()),
             program.as_main() as main,
         ):
             ending, findings = self._execute(program, main)
             if not ending.status:
-                self._family.let_finish()
+                self._children.let_finish()
             profile = self._profile()
         return self._outcome(ending, findings, profile)
 
     def _execute(self, program: Program, main: ModuleType) -> tuple[Ending, list[Finding]]:
         try:
-            with self._family.awaited():
+            with self._children.awaited():
                 program.execute(main)
                 wait_for_threads()
         except UnusableProgramError:
             raise
         except BaseException as error:
             # Here the traceback still keeps alive the models in the program's local variables.
-            diagnosis = self._watchers.diagnosis
+            diagnosis = self._monitor.diagnosis
             diagnosis.finding_set.extend(annotate(error, diagnosis))
-            return end_with(error), self._watchers.findings()
-        return Ending(), self._watchers.findings()
+            return end_with(error), self._monitor.findings()
+        return Ending(), self._monitor.findings()
 
     def _profile(self) -> Profile | None:
-        profiles = self._watchers.profiles
-        return profiles.chosen(has_children=self._family.tally().processes > 0) if profiles else None
+        profiles = self._monitor.profiles
+        return profiles.chosen(has_children=self._children.result().processes > 0) if profiles else None
 
     def _outcome(self, ending: Ending, own: list[Finding], profile: Profile | None) -> Outcome:
         """Once the other processes have ended."""
-        devices, children = self._watchers.devices, self._family.tally()
+        devices, children = self._monitor.devices, self._children.result()
         ending = ending.given(children)
-        findings = tuple(FindingSet([*self._watchers.extra_findings(), *own, *children.report.findings]))
+        findings = tuple(FindingSet([*self._monitor.extra_findings(), *own, *children.report.findings]))
         is_used = self._options.device == NATIVE or devices.operations or children.operations
         if not (is_used or ending.status or findings):
             findings = (_unused_device(self._options.device),)
@@ -93,13 +93,13 @@ class _MainProcess:
         return Outcome(report, ending.status)
 
     def _progress(self) -> str:
-        devices, children = self._watchers.devices, self._family.tally()
-        steps = counted(self._watchers.diagnosis.training.steps + children.steps, "optimizer step")
+        devices, children = self._monitor.devices, self._children.result()
+        steps = counted(self._monitor.diagnosis.training.steps + children.steps, "optimizer step")
         operations = devices.operations + children.operations
         processes = children.processes + bool(devices.operations)
         spread = f" in {processes} processes" if processes > 1 else ""
         if isinstance(devices, Hardware):
-            return f"{steps} and {devices.account(operations, spread)}"
+            return f"{steps} and {devices.describe(operations, spread)}"
         place = span_of(devices.device, devices.gpus)
         return f"{steps} and {counted(operations, 'operation')}{spread} on simulated {place}"
 

@@ -30,7 +30,7 @@ class Hardware(Watch):
         self._exit = ExitStack()
         diagnosis.dispatcher.add(self)
 
-    def account(self, passes: int, spread: str) -> str:
+    def describe(self, passes: int, spread: str) -> str:
         """`passes` counts those of child processes too, and `spread` says so."""
         place = f" on {', '.join(self._devices)}" if self._devices and not spread else ""
         return f"{passes:,} backward pass{'' if passes == 1 else 'es'}{spread}{place}, with nothing simulated"
@@ -59,10 +59,10 @@ class Hardware(Watch):
 
     def on_parameter(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         """Only a layer that is built during a call is sure to have initial values: nothing can load it."""
-        birth = self._provenance_tracker.record_creation("empty", user_location())
-        if birth.phase is Phase.CONSTRUCTING_IN_FORWARD:
+        creation = self._provenance_tracker.record_creation("empty", user_location())
+        if creation.phase is Phase.CONSTRUCTING_IN_FORWARD:
             history = history_of(parameter)
-            history.creations, history.values = (birth,), Values.INITIAL
+            history.creations, history.values = (creation,), Values.INITIAL
 
     def before_move(self, model: nn.Module) -> None:
         """A history hangs on a tensor's memory, and a move gives the tensor new memory."""

@@ -12,7 +12,7 @@ from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.profiling import Profiler
 from torchstray.report.finding import Finding
 from torchstray.report.profile import Profile
-from torchstray.running.child_results import new_stem, post
+from torchstray.running.child_results import new_stem, write_atomically
 from torchstray.running.ranks import own_rank
 
 _SUFFIX = ".profile"
@@ -25,14 +25,14 @@ class Profiles(Watch):
         self._stem: Path | None = None
         self._rank: int | None = None
 
-    def start(self, folder: Path, head: int) -> None:
+    def start(self, folder: Path, main_pid: int) -> None:
         """Inside the simulation. A child writes after each step, since it may be killed without warning."""
         assert machines.running is not None
         self._folder = folder
         self._profiler = Profiler(machines.running, self._live_objects, self._gpu_model)
         self._profiler.start()
         in_forked_children(self, Profiles._begin)
-        if os.getpid() != head:
+        if os.getpid() != main_pid:
             self._begin()
 
     def after_step(self, _optimizer: object) -> None:
@@ -70,4 +70,6 @@ class Profiles(Watch):
     def _write(self) -> None:
         self._note_rank()
         if self._stem is not None:
-            post(self._stem.with_suffix(_SUFFIX), pickle.dumps((self._profiler.profile(), self._rank)))
+            write_atomically(
+                self._stem.with_suffix(_SUFFIX), pickle.dumps((self._profiler.profile(), self._rank))
+            )

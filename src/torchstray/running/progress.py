@@ -15,7 +15,7 @@ _INTERVAL = 0.5
 _SAVE, _RESTORE = "\x1b7", "\x1b8"
 _RELEASE = f"{_SAVE}\x1b[r\x1b[999;1H\x1b[2K{_RESTORE}"
 # A program that is killed, or calls `os._exit`, cannot tidy up. This process does when its input closes.
-_JANITOR = f"import os; os.read(0, 1); os.write(2, {_RELEASE.encode()!r})"
+_RESTORER = f"import os; os.read(0, 1); os.write(2, {_RELEASE.encode()!r})"
 
 
 @contextmanager
@@ -25,15 +25,15 @@ def progress_shown(status: Callable[[], str]) -> Iterator[None]:
         return
     done = threading.Event()
     painter = threading.Thread(target=_paint, args=(sys.stderr.fileno(), status, done), daemon=True)
-    command = [sys.executable, "-I", "-S", "-c", _JANITOR]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as janitor:
+    command = [sys.executable, "-I", "-S", "-c", _RESTORER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as restorer:
         painter.start()
         try:
             yield
         finally:
             done.set()
             painter.join()
-            janitor.communicate(b".")  # A forked child may hold the pipe open, so closing it is not enough.
+            restorer.communicate(b".")  # A forked child may hold the pipe open, so closing it is not enough.
 
 
 def _paint(descriptor: int, status: Callable[[], str], done: threading.Event) -> None:

@@ -24,7 +24,7 @@ def is_launched_rank() -> bool:
     return not {"RANK", "LOCAL_RANK"}.isdisjoint(os.environ) and not is_multiprocessing_child()
 
 
-def enlist(folder: Path) -> None:
+def register_rank(folder: Path) -> None:
     if sys.platform != "win32":
         # This kind of lock is not passed on to a fork, and lasts as long as the descriptor stays open.
         fcntl.lockf(os.open(folder / f"{os.getpid()}{_SUFFIX}", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)

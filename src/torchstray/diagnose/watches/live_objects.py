@@ -61,13 +61,13 @@ class LiveObjects(Watch):
         modules = list(self.modules)
         children = {id(child) for module in modules for child in own_children(module).values()}
         held: set[int] = set()
-        inventories = []
+        indexes = []
         for module in modules:
             if id(module) not in children and id(module) not in held:
-                inventories.append(inventory := ModelIndex(module))
-                others = [*inventory.modules, *inventory.ignored]
-                held.update(id(holding.value) for holding in others if holding.value is not module)
-        return [inventory for inventory in inventories if id(inventory.root) not in held]
+                indexes.append(index := ModelIndex(module))
+                others = [*index.modules, *index.ignored]
+                held.update(id(reference.value) for reference in others if reference.value is not module)
+        return [index for index in indexes if id(index.root) not in held]
 
     def optimized(self) -> dict[int, Optimizer]:
         """The optimizer that holds each tensor, by the tensor's id."""

@@ -74,7 +74,7 @@ class MoveWatch(Watch):
         self._thread.before = _before(ModelIndex(model))
 
     def after_move(self, model: nn.Module, error: Exception | None) -> None:
-        links, parameters = vars(self._thread).pop("before", ([], {}))
+        pairs, parameters = vars(self._thread).pop("before", ([], {}))
         site = _move_site() if self.names_lines else None
         if isinstance(error, NotImplementedError):
             self._keep(left_on_meta(ModelIndex(model), site, error))
@@ -85,18 +85,18 @@ class MoveWatch(Watch):
         key = id(model)
         if key not in self._models:
             self._models[key] = _Moved(weakref.ref(model, lambda _: self._retire(key)), move)
-        moved, inventory = self._models[key], ModelIndex(model)
+        moved, index = self._models[key], ModelIndex(model)
         moved.last = move
         for path, old in parameters.items():
-            if (new := inventory.by_path.get(path)) and id(new.value) != old:
+            if (new := index.by_path.get(path)) and id(new.value) != old:
                 history_of(new.value).replacement = Replacement(old, move.site, by_move=True)
-        for link in links:
-            if link.is_split(inventory):
-                moved.splits[link] = move, None
-                if not (alias := inventory.by_path[link.second]).registered:
-                    history_of(alias.value).alias_of = link.first
+        for pair in pairs:
+            if pair.is_split(index):
+                moved.splits[pair] = move, None
+                if not (alias := index.by_path[pair.second]).registered:
+                    history_of(alias.value).alias_of = pair.first
         if not overrides_move(model):  # An override is still running, and may mend what it split.
-            self._judge(moved, inventory)
+            self._judge(moved, index)
         if moved.splits:
             self._first_call.expect(model)
             self._next_return.expect(model)
@@ -112,11 +112,11 @@ class MoveWatch(Watch):
         if moved.splits and moved.calls < _REVIEWED_CALLS:
             self._next_return.expect(model)
 
-    def _judge(self, moved: _Moved, inventory: ModelIndex) -> None:
+    def _judge(self, moved: _Moved, index: ModelIndex) -> None:
         moved.splits = {
-            link: (move, split_finding(inventory, link, describe_change("move", move.site), move.site))
-            for link, (move, _) in moved.splits.items()
-            if link.is_split(inventory)
+            pair: (move, split_finding(index, pair, describe_change("move", move.site), move.site))
+            for pair, (move, _) in moved.splits.items()
+            if pair.is_split(index)
         }
 
     def _retire(self, key: int) -> None:
@@ -131,14 +131,14 @@ def _move_site() -> Location | None:
     return user_location(frame for frame in frames() if frame.f_code.co_name not in _MOVE_METHODS)
 
 
-def _before(inventory: ModelIndex) -> tuple[list[SharedPair], dict[str, int]]:
+def _before(index: ModelIndex) -> tuple[list[SharedPair], dict[str, int]]:
     """Paths and ids only: holding the old tensors would double the memory that a move needs."""
     parameters = {
-        holding.path: id(holding.value)
-        for holding in inventory.registered
-        if holding.slot is ReferenceKind.PARAMETER
+        reference.path: id(reference.value)
+        for reference in index.registered
+        if reference.slot is ReferenceKind.PARAMETER
     }
-    return shared_pairs(inventory), parameters
+    return shared_pairs(index), parameters
 
 
 def _verdicts(moved: _Moved) -> list[Finding]:

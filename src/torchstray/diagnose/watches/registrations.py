@@ -20,9 +20,9 @@ class Registrations(Watch):
             history.replacement = Replacement(id(old), user_location(), by_move=False)
         elif not history.creations and device_of(new).type not in ("cpu", "meta"):
             # It was made on the device, so no event told of it.
-            birth = self._provenance_tracker.record_creation("empty", site_of(new))
-            if birth.phase in (Phase.CONSTRUCTING, Phase.CONSTRUCTING_IN_FORWARD):
-                history.creations, history.values = (birth,), Values.INITIAL
+            creation = self._provenance_tracker.record_creation("empty", site_of(new))
+            if creation.phase in (Phase.CONSTRUCTING, Phase.CONSTRUCTING_IN_FORWARD):
+                history.creations, history.values = (creation,), Values.INITIAL
 
     def on_child(self, module: nn.Module, name: str, new: nn.Module | None) -> None:
         old = own_children(module).get(name)

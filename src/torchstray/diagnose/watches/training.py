@@ -15,9 +15,9 @@ from torchstray.analysis.stack import Phase, user_location
 from torchstray.analysis.strays import buffers_in_a_graph, find_strays
 from torchstray.diagnose import untrained
 from torchstray.diagnose.dispatch import Watch
+from torchstray.diagnose.watches.leftovers import left_training, outlived_originals, outlived_source
 from torchstray.diagnose.watches.live_objects import LiveObjects, WeakRegistry, tensors_in
-from torchstray.diagnose.watches.outlived import left_training, outlived_originals, outlived_source
-from torchstray.diagnose.watches.suspects import Suspects
+from torchstray.diagnose.watches.pending import PendingFindings
 from torchstray.report.finding import Finding
 from torchstray.state.tags import site_of
 
@@ -32,14 +32,14 @@ def _is_sampled(count: int) -> bool:
 
 
 @dataclass
-class _Round:
+class _Step:
     """The backward passes since the last step. The sets are ids of leaves that no optimizer holds."""
 
     passes: int = 0
     beside_held: set[int] = field(default_factory=set)
     """From a graph that also feeds an optimizer."""
     apart: set[int] = field(default_factory=set)
-    homeless: set[torch.Size] = field(default_factory=set)
+    unowned: set[torch.Size] = field(default_factory=set)
     """The shapes of those that belong to no model."""
 
 
@@ -48,51 +48,51 @@ class TrainingWatch(Watch):
         self.steps = 0
         self._live_objects = live_objects
         self._provenance_tracker = provenance_tracker
-        self._suspects = Suspects()
-        self._round = _Round()
+        self._pending = PendingFindings()
+        self._step = _Step()
         self._stepped: WeakRegistry[Optimizer] = WeakRegistry()
-        self._surveyed_moves: int | None = None
+        self._inspected_moves: int | None = None
         self._judged: set[tuple[int, bool]] = set()
 
     def on_optimizer_error(self, error: ValueError, group: object) -> None:
         if group is not None:
-            for holding in ModelIndex(group).tensors:
-                if is_result_of_a_move(holding.value):
-                    self._suspects.add(untrained.no_leaf(site_of(holding.value), user_location(), error), [])
+            for reference in ModelIndex(group).tensors:
+                if is_result_of_a_move(reference.value):
+                    self._pending.add(untrained.no_leaf(site_of(reference.value), user_location(), error), [])
         elif "empty parameter list" in str(error):
             for finding in untrained.unregistered_weights(
                 self._live_objects.models(), user_location(), error
             ):
-                self._suspects.add(finding, [])
+                self._pending.add(finding, [])
 
     def on_parameter(self, *_registration: object) -> None:
         """A model has new parts, so the next backward pass is worth reading."""
-        self._surveyed_moves = None
+        self._inspected_moves = None
 
     on_child = on_parameter
 
     def review(self, models: list[ModelIndex]) -> None:
-        tensors = [holding.value for inventory in models for holding in inventory.tensors]
-        self._suspects.review(tensors, self._live_objects.optimized())
+        tensors = [reference.value for index in models for reference in index.tensors]
+        self._pending.review(tensors, self._live_objects.optimized())
         for model in models:
             for finding in left_training(model):
-                self._suspects.add(finding, [])
+                self._pending.add(finding, [])
 
     def findings(self) -> list[Finding]:
-        return self._suspects.findings()
+        return self._pending.findings()
 
     def on_backward(self, roots: Sequence[Tensor]) -> None:
-        is_early = self.steps < _EARLY_STEPS and not self._round.passes
-        changed = is_early or self._surveyed_moves != self._provenance_tracker.moves
-        sampled = _is_sampled(self.steps) and _is_sampled(self._round.passes)
-        self._round.passes += 1
+        is_early = self.steps < _EARLY_STEPS and not self._step.passes
+        changed = is_early or self._inspected_moves != self._provenance_tracker.moves
+        sampled = _is_sampled(self.steps) and _is_sampled(self._step.passes)
+        self._step.passes += 1
         if changed or sampled:
-            self._surveyed_moves = self._provenance_tracker.moves
+            self._inspected_moves = self._provenance_tracker.moves
             self._inspect(Graph.behind(roots), changed)
 
     def _inspect(self, graph: Graph, changed: bool) -> None:
         held = self._live_objects.optimized()
-        self._suspects.review(graph.leaves, held)
+        self._pending.review(graph.leaves, held)
         loose = {id(leaf): leaf for leaf in graph.leaves if id(leaf) not in held}
         if changed:
             self._judged.clear()
@@ -103,51 +103,51 @@ class TrainingWatch(Watch):
         if not changed and not unseen:
             return
         self._judged |= unseen
-        (self._round.beside_held if beside_held else self._round.apart).update(loose)
-        for inventory in self._live_objects.models():
-            if not _was_built_in_forward(inventory):
-                self._judge_model(inventory, graph, loose, held)
-        self._judge_homeless(loose.values(), beside_held)
-        self._round.homeless.update(leaf.shape for leaf in loose.values())
+        (self._step.beside_held if beside_held else self._step.apart).update(loose)
+        for index in self._live_objects.models():
+            if not _was_built_in_forward(index):
+                self._judge_model(index, graph, loose, held)
+        self._judge_unowned(loose.values(), beside_held)
+        self._step.unowned.update(leaf.shape for leaf in loose.values())
 
     def _judge_copies(self, graph: Graph, held: Collection[int]) -> None:
         """A model's own parameters are left to `_judge_model`, which knows the copy's name."""
         for original in outlived_originals(graph):
             is_registered = any(model.registered_alias_of(original) for model in self._live_objects.models())
             if id(original) in held and not is_registered:
-                self._suspects.add(untrained.stale_copy(history_of(original).uploaded_at), [])
+                self._pending.add(untrained.stale_copy(history_of(original).uploaded_at), [])
 
     def _judge_model(
         self, model: ModelIndex, graph: Graph, loose: dict[int, Tensor], held: Collection[int]
     ) -> None:
         """Takes out of `loose` what belongs to the model."""
         for stray in (*find_strays(model), *buffers_in_a_graph(model)):
-            if fed := [loose.pop(id(leaf)) for leaf in stray.trainable if id(leaf) in loose]:
+            if with_grad := [loose.pop(id(leaf)) for leaf in stray.trainable if id(leaf) in loose]:
                 # With nothing in training, a buffer's gradient is taken for a score, as in pruning.
                 if not stray.is_an_input and (held or not stray.subject.registered):
-                    self._suspects.add(untrained.untrained_stray(stray, held), fed)
+                    self._pending.add(untrained.untrained_stray(stray, held), with_grad)
             elif stray.derived_from and stray.origin.is_from_init and any(map(graph.reaches, stray.tensors)):
-                self._suspects.add(untrained.outdated(stray), [])
+                self._pending.add(untrained.outdated(stray), [])
             elif source := outlived_source(model, stray, graph):
-                self._suspects.add(untrained.outdated(replace(stray, derived_from=source)), [])
-        for holding in (*model.tensors, *model.ignored):
-            loose.pop(id(holding.value), None)
+                self._pending.add(untrained.outdated(replace(stray, derived_from=source)), [])
+        for reference in (*model.tensors, *model.ignored):
+            loose.pop(id(reference.value), None)
 
-    def _judge_homeless(self, leaves: Collection[Tensor], beside_held: bool) -> None:
+    def _judge_unowned(self, leaves: Collection[Tensor], beside_held: bool) -> None:
         """Parameters of no model: made for one call, or left in a variable."""
         for leaf in leaves:
             history = history_of(leaf)
             if not isinstance(leaf, nn.Parameter) or history.values is not Values.INITIAL:
                 continue
-            birth = history.creations[0] if history.creations else None
-            if birth and birth.phase in (Phase.CONSTRUCTING_IN_FORWARD, Phase.FORWARD):
-                self._suspects.add(untrained.built_in_forward(birth.site), [])
-            elif birth and beside_held:
-                self._suspects.add(untrained.free_parameter(birth.site), [leaf])
+            creation = history.creations[0] if history.creations else None
+            if creation and creation.phase in (Phase.CONSTRUCTING_IN_FORWARD, Phase.FORWARD):
+                self._pending.add(untrained.built_in_forward(creation.site), [])
+            elif creation and beside_held:
+                self._pending.add(untrained.free_parameter(creation.site), [leaf])
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.steps += 1
-        finished, self._round = self._round, _Round()
+        finished, self._step = self._step, _Step()
         if finished.beside_held or finished.apart:
             self._judge_step(optimizer, finished)
         if optimizer not in self._stepped:
@@ -155,37 +155,41 @@ class TrainingWatch(Watch):
             for tensor in tensors_in(optimizer):
                 history_of(tensor).values = Values.LOADED
 
-    def _judge_step(self, optimizer: Optimizer, finished: _Round) -> None:
+    def _judge_step(self, optimizer: Optimizer, finished: _Step) -> None:
         held, models = self._live_objects.optimized(), self._live_objects.models()
-        unfed = {
+        without_grad = {
             id(t): each for each in self._live_objects.optimizers for t in tensors_in(each) if t.grad is None
         }
-        is_idle = not finished.beside_held and all(id(tensor) in unfed for tensor in tensors_in(optimizer))
-        trains_a_model = any(id(holding.value) in held for model in models for holding in model.tensors)
+        is_idle = not finished.beside_held and all(
+            id(tensor) in without_grad for tensor in tensors_in(optimizer)
+        )
+        trains_a_model = any(id(reference.value) in held for model in models for reference in model.tensors)
         site = self._live_objects.optimizers.site_of(optimizer)
         for tensor in tensors_in(optimizer) if is_idle else ():
-            if tensor.shape in finished.homeless and (uploaded_at := history_of(tensor).uploaded_at):
-                self._suspects.add(untrained.stale_copy(uploaded_at), [tensor])
-        for inventory in (model for model in models if not _was_built_in_forward(model)):
-            for part in untrained.unoptimized_parts(inventory, finished.beside_held | finished.apart, held):
-                unheld = replace(part, built_at=self._live_objects.modules.site_of(inventory.root))
-                weights = [holding.value for holding in unheld.weights]
+            if tensor.shape in finished.unowned and (uploaded_at := history_of(tensor).uploaded_at):
+                self._pending.add(untrained.stale_copy(uploaded_at), [tensor])
+        for index in (model for model in models if not _was_built_in_forward(model)):
+            for part in untrained.unoptimized_parts(index, finished.beside_held | finished.apart, held):
+                unoptimized = replace(part, built_at=self._live_objects.modules.site_of(index.root))
+                weights = [reference.value for reference in unoptimized.weights]
                 histories = [history_of(weight) for weight in weights]
                 replacements = [history.replacement for history in histories if history.replacement]
-                if stale := next((each for each in replacements if each.old in unfed), None):
+                if stale := next((each for each in replacements if each.old in without_grad), None):
                     finding = untrained.replaced(
-                        unheld, stale, self._live_objects.optimizers.site_of(unfed[stale.old])
+                        unoptimized, stale, self._live_objects.optimizers.site_of(without_grad[stale.old])
                     )
                 elif is_idle:
-                    finding = untrained.forgotten(unheld, site)
+                    finding = untrained.forgotten(unoptimized, site)
                 elif id(weights[0]) in finished.beside_held:
                     # A whole model that is a copy is a target network. A part that is one is a cloned layer.
-                    random = {Values.INITIAL, Values.COPIED} if _is_cloned_layer(unheld) else {Values.INITIAL}
+                    random = (
+                        {Values.INITIAL, Values.COPIED} if _is_cloned_layer(unoptimized) else {Values.INITIAL}
+                    )
                     is_initial = trains_a_model and any(history.values in random for history in histories)
-                    finding = untrained.untrained(unheld, is_initial, site)
+                    finding = untrained.untrained(unoptimized, is_initial, site)
                 else:
                     continue
-                self._suspects.add(finding, weights)
+                self._pending.add(finding, weights)
 
 
 def _may_be_a_weight(leaf: Tensor) -> bool:
@@ -194,12 +198,12 @@ def _may_be_a_weight(leaf: Tensor) -> bool:
     )
 
 
-def _is_cloned_layer(unheld: untrained.UnoptimizedPart) -> bool:
-    return unheld.part.parent is not None and isinstance(
-        unheld.part.parent.value, nn.ModuleList | nn.Sequential
+def _is_cloned_layer(unoptimized: untrained.UnoptimizedPart) -> bool:
+    return unoptimized.part.parent is not None and isinstance(
+        unoptimized.part.parent.value, nn.ModuleList | nn.Sequential
     )
 
 
-def _was_built_in_forward(inventory: ModelIndex) -> bool:
-    births = [birth for holding in inventory.tensors for birth in history_of(holding.value).creations]
-    return bool(births) and all(birth.phase is Phase.CONSTRUCTING_IN_FORWARD for birth in births)
+def _was_built_in_forward(index: ModelIndex) -> bool:
+    births = [creation for reference in index.tensors for creation in history_of(reference.value).creations]
+    return bool(births) and all(creation.phase is Phase.CONSTRUCTING_IN_FORWARD for creation in births)

@@ -20,8 +20,8 @@ _MARK = (0x5B, 0x03, 0xA7, 0x02)
 
 
 class UnfilledWatch(Watch):
-    def __init__(self, ledger: FindingSet) -> None:
-        self._ledger = ledger
+    def __init__(self, finding_set: FindingSet) -> None:
+        self._finding_set = finding_set
         self._emptied: WeakRegistry[nn.Module] = WeakRegistry()
         self._first_call = FirstCall(self._inspect)
 
@@ -29,24 +29,24 @@ class UnfilledWatch(Watch):
         self._first_call.close()
 
     def after_to_empty(self, model: nn.Module, recurse: bool) -> None:
-        for holding in ModelIndex(model).registered:
-            if (recurse or holding.owner is model) and (head := _head(holding.value)) is not None:
-                head.copy_(torch.tensor(_MARK, dtype=torch.uint8))
+        for reference in ModelIndex(model).registered:
+            if (recurse or reference.owner is model) and (start := _first_bytes(reference.value)) is not None:
+                start.copy_(torch.tensor(_MARK, dtype=torch.uint8))
         self._emptied.add(model, user_location())
         self._first_call.expect(model)
 
     def _inspect(self, model: nn.Module) -> None:
-        inventory = ModelIndex(model)
+        index = ModelIndex(model)
         place = format_location(self._emptied.site_of(model))
-        fate = f"was never filled after `to_empty` at {place}, and holds garbage"
-        self._ledger.extend(
-            leftover(inventory, holding, fate, used_at=user_location())
-            for holding in inventory.registered
-            if (head := _head(holding.value)) is not None and tuple(head.tolist()) == _MARK
+        message_tail = f"was never filled after `to_empty` at {place}, and holds garbage"
+        self._finding_set.extend(
+            leftover(index, reference, message_tail, used_at=user_location())
+            for reference in index.registered
+            if (start := _first_bytes(reference.value)) is not None and tuple(start.tolist()) == _MARK
         )
 
 
-def _head(tensor: Tensor) -> Tensor | None:
+def _first_bytes(tensor: Tensor) -> Tensor | None:
     """The first bytes of an ordinary tensor, if it has enough and every pattern is a value of its type."""
     storage = storage_of(tensor) if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu else None
     if storage is None or storage.nbytes() < len(_MARK) or tensor.dtype == torch.bool:

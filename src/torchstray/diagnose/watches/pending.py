@@ -12,7 +12,7 @@ from torchstray.report.finding import Finding
 _MOST_WATCHED = 4
 
 
-class Suspects:
+class PendingFindings:
     """A weight is cleared when an optimizer takes it, or when it changes: then it is updated by hand."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Suspects:
             )
 
     def review(self, tensors: Iterable[Tensor], held: Collection[int]) -> None:
-        """Look again at the suspects that are among `tensors`."""
+        """Look again at the watched weights that are among `tensors`."""
         if not self._open:
             return
         alive = {id(tensor): tensor for tensor in tensors}

@@ -20,13 +20,13 @@ from torchstray.running.child_reporter import ChildReporter
 from torchstray.running.endings import StepLimitReached
 from torchstray.running.native import Hardware
 from torchstray.running.options import RunOptions
-from torchstray.running.ranks import enlist, is_launched_rank
+from torchstray.running.ranks import is_launched_rank, register_rank
 
 if TYPE_CHECKING:
     from torchstray.running.profiles import Profiles
 
 
-class Watchers(Watch):
+class Monitor(Watch):
     def __init__(self, options: RunOptions) -> None:
         self.diagnosis = FullDiagnosis()
         self.profiles = _profiles_for(options, self.diagnosis)
@@ -35,16 +35,16 @@ class Watchers(Watch):
         self._extras: list[Sequence[Finding]] = []
 
     @contextmanager
-    def installed(self, folder: Path, head: int) -> Iterator[None]:
-        """The processes of the run share `folder`, and `head` is the process id of the first."""
+    def installed(self, folder: Path, main_pid: int) -> Iterator[None]:
+        """The processes of the run share `folder`, and `main_pid` is the process id of the first."""
         with ExitStack() as stack:
             reporter = ChildReporter(self.devices, self.diagnosis, self._all_findings, self._options.steps)
             self.diagnosis.dispatcher.add(*filter(None, [self.profiles]), reporter, self)
             stack.enter_context(self.devices)
             stack.enter_context(self.diagnosis.installed())
             if self.profiles:
-                self.profiles.start(folder, head)
-            reporter.start(folder, head)
+                self.profiles.start(folder, main_pid)
+            reporter.start(folder, main_pid)
             self._extras = [stack.enter_context(extra()) for extra in self._options.extras]
             yield
 
@@ -66,13 +66,13 @@ class Watchers(Watch):
             raise StepLimitReached
 
 
-def join(folder: str, head: int) -> ExitStack:
+def join(folder: str, main_pid: int) -> ExitStack:
     """Take part in the run for the rest of a child process's life."""
     stack = ExitStack()
     if options := options_in(Path(folder)):
         if is_launched_rank():
-            enlist(Path(folder))
-        stack.enter_context(Watchers(options).installed(Path(folder), head))
+            register_rank(Path(folder))
+        stack.enter_context(Monitor(options).installed(Path(folder), main_pid))
         at_process_end(stack.close)
     elif is_launched_rank():
         sys.exit("torchstray: the run that started this rank is over.")
