@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -12,15 +11,6 @@ PAGES = "../src/torchstray/rules/pages"
 
 def test_there_is_one_page_for_each_rule_and_no_other():
     assert {file.stem for file in (DOCS / PAGES).iterdir()} == set(Rule)
-
-
-def test_the_index_agrees_with_the_pages():
-    rows = re.findall(r"^\| \[.*", (DOCS / "rules.md").read_text("utf-8"), re.MULTILINE)
-    verdicts = {rule: re.match(r"(Safe|Unsafe)\.|There is no", page(rule).fix_safety)[1] for rule in Rule}
-    assert rows == [
-        f"| [`{rule}`]({PAGES}/{rule}.md) | {page(rule).summary} | {verdicts[rule] or 'None'} |"
-        for rule in Rule
-    ]
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ from types import CodeType, FunctionType
 
 from torch import nn
 
-from torchstray.analysis.source import Function, tree_of
+from torchstray.analysis.source import Function, is_memoised, tree_of
 from torchstray.report.finding import Location
+from torchstray.rules.names import FORWARD_PASSES
 
 _REGISTRARS = frozenset({"register_buffer", "register_parameter", "register_module", "add_module"})
 _FILLERS = frozenset({"append", "extend", "insert", "add", "update", "setdefault"})
-_CALL_ENTRIES = frozenset({"forward", "__call__", "training_step", "validation_step", "test_step"})
 _EMPTY_CALLS = frozenset({"list", "dict", "set", "deque", "OrderedDict", "defaultdict"})
 
 
@@ -104,7 +104,7 @@ def _classes_by_name(tree: ast.Module) -> dict[str, list[ast.ClassDef]]:
 
 
 def _reachable(functions: list[Function]) -> frozenset[str]:
-    reached, before = set(_CALL_ENTRIES), 0
+    reached, before = set(FORWARD_PASSES), 0
     while len(reached) > before:
         before = len(reached)
         for function in [function for function in functions if function.name in reached]:
@@ -121,7 +121,7 @@ def _class_stores(file: str, kind: ast.ClassDef) -> Iterator[Store]:
             case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
                 yield Store((name,), location, member, value, None)
             case ast.FunctionDef(name=name, args=ast.arguments(args=[ast.arg(arg=receiver), *_])):
-                if any("cache" in ast.unparse(decorator) for decorator in member.decorator_list):
+                if is_memoised(member):
                     yield Store((name,), location, member, None, name)
                 for statement in ast.walk(member):
                     if isinstance(statement, ast.stmt):

@@ -16,6 +16,7 @@ from torchstray.compat.frames import caller_frame
 from torchstray.compat.storage import storage_of
 from torchstray.devices.events import Observer, Transfer
 from torchstray.report.finding import Location
+from torchstray.rules.names import UPLOADS
 from torchstray.state.tags import site_of
 
 # A running total on the CPU has ever more ancestors, and memory must stay flat.
@@ -101,7 +102,7 @@ def _inherited(operation: str, parents: list[History]) -> Values:
 def _dropping_line(frame: FrameType) -> Location | None:
     """The line that throws away the result of the running copy, also if a batch's own `to` returns it."""
     caller = frame
-    if frame.f_code.co_name in ("to", "cuda") and frame.f_back and _returns(frame.f_code, frame.f_lineno):
+    if frame.f_code.co_name in UPLOADS and frame.f_back and _returns(frame.f_code, frame.f_lineno):
         caller = frame.f_back
     if not _drops(caller.f_code, caller.f_lineno):
         return None

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Iterator
 
 from torchstray.report.finding import Location
+from torchstray.rules.names import TENSOR_MOVES
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 _BROAD_HANDLERS = frozenset({"Exception", "BaseException"})
 _LONGEST_PROBE = 2
-_TENSOR_MOVES = frozenset({"to", "cuda", "cpu", "type_as", "type"})
 
 
 def tree_of(file: str) -> ast.Module | None:
@@ -59,6 +59,10 @@ def statement_at(location: Location | None) -> ast.stmt | None:
 
 def function_at(location: Location | None) -> Function | None:
     return next((node for node in reversed(enclosing(location)) if isinstance(node, Function)), None)
+
+
+def is_memoised(function: Function) -> bool:
+    return any("cache" in ast.unparse(decorator) for decorator in function.decorator_list)
 
 
 def own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
@@ -175,7 +179,7 @@ def _unread_move(statement: ast.stmt, scope: ast.AST) -> ast.Call | None:
                 return None
         case _:
             return None
-    return value if isinstance(value, ast.Call) and getattr(value.func, "attr", "") in _TENSOR_MOVES else None
+    return value if isinstance(value, ast.Call) and getattr(value.func, "attr", "") in TENSOR_MOVES else None
 
 
 def _ends_unread(name: str, statement: ast.stmt, scope: ast.AST) -> bool:

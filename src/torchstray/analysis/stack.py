@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from pathlib import Path
 from traceback import walk_tb
@@ -64,21 +64,25 @@ def location_of(frame: FrameType) -> Location:
     return Location(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
 
 
-def user_location(stack: Iterator[FrameType] | None = None) -> Location | None:
+def user_location(stack: Iterable[FrameType] | None = None) -> Location | None:
     """The innermost line of the user's own code, or failing that of a library other than torch."""
-    fallback = None
-    for frame in stack or frames():
-        file = frame.f_code.co_filename
-        if not is_installed(file):
-            return location_of(frame)
-        if fallback is None and not is_internal(file):
-            fallback = location_of(frame)
-    return fallback
+    return _users(map(location_of, frames() if stack is None else stack))
 
 
 def raised_at(error: BaseException) -> Location | None:
-    """The user's innermost line in the traceback."""
-    return user_location(reversed([frame for frame, _ in walk_tb(error.__traceback__)]))
+    """The user's innermost line in the traceback. The frames may have run on since, as in a `finally`."""
+    lines = [Location(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    return _users(reversed(lines))
+
+
+def _users(locations: Iterable[Location]) -> Location | None:
+    fallback = None
+    for location in locations:
+        if not is_installed(location.file):
+            return location
+        if fallback is None and not is_internal(location.file):
+            fallback = location
+    return fallback
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

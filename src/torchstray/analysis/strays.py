@@ -12,12 +12,9 @@ from torchstray.analysis.origins import Origin
 from torchstray.analysis.source import reads_attribute
 from torchstray.compat.storage import disable_torch_function, memory_of
 from torchstray.rules import Rule
+from torchstray.rules.names import UPLOADS, is_stochastic_layer
 from torchstray.state.reference import Reference, ReferenceKind, subject_of
 
-MOVE_METHODS = ("to", "cuda")
-
-
-_SWITCHED_BY_EVAL = ("Dropout", "DropPath", "RReLU", "StochasticDepth")
 # A parameter that was cast or scaled is a few nodes from its leaf. A stored activation is far more.
 _LONGEST_DEMOTION = 32
 
@@ -101,7 +98,7 @@ def unregistered_dropout(model: ModelIndex) -> Iterator[Reference]:
 
 def is_stochastic(module: nn.Module) -> bool:
     """Whether it is random in training, and not after `eval()`."""
-    return any(name in type(module).__name__ for name in _SWITCHED_BY_EVAL) and vars(module).get("p") != 0
+    return is_stochastic_layer(type(module).__name__) and vars(module).get("p") != 0
 
 
 def classify(model: ModelIndex, subject: Reference, references: list[Reference]) -> Stray:
@@ -188,4 +185,4 @@ def _is_moved_by_override(model: ModelIndex, subject: Reference) -> bool:
     """Whether the owner's own `to` or `cuda` would have moved it, had the move gone through there."""
     methods = model.origins.source_of(subject.owner).methods
     name = str(subject.attribute.key)
-    return any(reads_attribute(methods[method][1], name) for method in MOVE_METHODS if method in methods)
+    return any(reads_attribute(methods[method][1], name) for method in UPLOADS if method in methods)

@@ -12,12 +12,11 @@ from torchstray.analysis.stack import Phase, user_location
 from torchstray.analysis.strays import Stray
 from torchstray.compat.storage import disable_torch_function, memory_of
 from torchstray.diagnose.findings import first_line
+from torchstray.rules.names import TENSOR_UPLOADS
 from torchstray.state.walk import tensors_among
 
 Source = Stray | Creation
 """Where a dtype other than the model's comes from."""
-
-_COPIES = frozenset({"to", "cuda", "type_as"})
 
 
 class Usage(TorchFunctionMode):
@@ -53,7 +52,7 @@ class Usage(TorchFunctionMode):
         for tensor in tensors:
             strays = self._strays.get(id(memory_of(tensor)), set())
             self.read |= strays
-            if getattr(func, "__name__", "") in _COPIES and tensor is args[0]:
+            if getattr(func, "__name__", "") in TENSOR_UPLOADS and tensor is args[0]:
                 self.copied |= strays
         sources = self.widened(tensors)
         try:

@@ -10,48 +10,17 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.remedies import remedy_for
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
+from torchstray.rules.wording import CARRIES, DERIVED, TRAINABLE_BUFFER
 
 NOT_SAVED = "is not registered, so `state_dict()` does not save it"
 NOT_SWITCHED = "is not a child, so `eval()` does not switch it off"
 
-_CARRIES = "A move carries only parameters, buffers and child modules."
-CONSTANT = "This tensor needs no gradient, so it is a constant and has no effect on the autograd graph."
-_DETAILS = {
-    Rule.UNREGISTERED_TENSOR: f"{_CARRIES} {CONSTANT} It should be a buffer.",
-    Rule.UNREGISTERED_PARAMETER: (
-        "This tensor needs gradients, so it is a leaf of the autograd graph and should be a Parameter. "
-        "It is not in `parameters()` or `state_dict()`, and a move does not carry it."
-    ),
-    Rule.DEMOTED_PARAMETER: (
-        "Converting or scaling a Parameter gives an ordinary tensor. Its gradient flows on to the original, "
-        "which is not in `parameters()` or `state_dict()`, so the value never changes."
-    ),
-    Rule.UNREGISTERED_MODULE: (
-        "A layer is a child only as an attribute, or inside a ModuleList, ModuleDict or Sequential. "
-        "This one is missed by a move, `parameters()`, `state_dict()` and `eval()`."
-    ),
-    Rule.UNREGISTERED_DISTRIBUTION: f"{_CARRIES} A distribution is none of them, and has no `.to()`.",
-    Rule.STALE_ALIAS: (
-        "It starts as the same data as `{aliased_path}`. A move gives the registered name new data, "
-        "and this reference keeps the old."
-    ),
-    Rule.STALE_CACHE: (
-        "It is kept from an earlier call, and a move does not refresh it. "
-        "It should be a buffer, which is declared empty and filled as before."
-    ),
-    Rule.BYPASSED_TO: (
-        "Its class moves it in an override of `to` or `cuda`, which this move does not call: "
-        "a parent calls only its children's `_apply`, and `cuda()` does not call `to()`. "
-        f"{CONSTANT}"
-    ),
-}
 _ONE_A_LINE = frozenset({Rule.BYPASSED_TO, Rule.STALE_OPTIMIZER, Rule.MODULE_IN_FORWARD})
-_DERIVED = (
-    "It was computed once from `{source}`, so it follows neither a move nor training of that parameter."
-)
 
 
 def finding_at(location: Location | None, **fields: Any) -> Finding:
+    """A finding that blames `location`. Its `detail` is the rule's explanation, unless one is given."""
+    fields.setdefault("detail", fields["rule"].explanation)
     file, line, cell = (location.file, location.line, location.cell) if location else (None, None, None)
     return Finding(file=file, line=line, cell=cell, **fields)
 
@@ -72,17 +41,18 @@ def finding_for(stray: Stray, severity: Severity, message_tail: str, **evidence:
 
 
 def _detail(stray: Stray) -> str:
-    detail = _DETAILS[stray.rule].format(aliased_path=stray.aliased_path)
-    derived = _DERIVED.format(source=stray.derived_from)
+    detail, derived = stray.rule.explanation, DERIVED.format(source=f"`{stray.derived_from}`")
     with disable_torch_function():
         in_graph = any(tensor.requires_grad for tensor in stray.tensors)
     match stray.rule:
         case Rule.UNREGISTERED_PARAMETER if stray.subject.registered:
-            return "It needs gradients, but is a buffer: it is saved and moved, and no optimizer is given it."
+            return TRAINABLE_BUFFER
+        case Rule.STALE_ALIAS:
+            return f"It starts as the same data as `{stray.aliased_path}`. {detail}"
         case Rule.STALE_CACHE if stray.derived_from:
             return derived
         case Rule.STALE_CACHE | Rule.UNREGISTERED_TENSOR if in_graph:
-            return f"{_CARRIES} This tensor is from an earlier call, and keeps that call's autograd graph."
+            return f"{CARRIES} This tensor is from an earlier call, and keeps that call's autograd graph."
         case Rule.STALE_CACHE:
             return f"{detail} It needs no gradient, and has no effect on the autograd graph."
         case Rule.UNREGISTERED_DISTRIBUTION if stray.derived_from:

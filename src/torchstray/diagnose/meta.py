@@ -7,7 +7,7 @@ from torchstray.compat.modules import is_persistent
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import as_code, finding_at, first_line
 from torchstray.report.finding import Finding, Location, Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies
 from torchstray.state.reference import Reference, ReferenceKind
 
 
@@ -51,9 +51,7 @@ def leftover(
         and owner is not None
         and not is_persistent(owner, reference.key)
     ):
-        detail = (
-            "It is a non-persistent buffer, so no checkpoint holds it, and loading one leaves it as it was."
-        )
+        detail = Rule.META_LEFTOVER.explanation
     else:
         detail = "No checkpoint that was loaded had this key, and nothing else gave it values."
     return finding_at(
@@ -63,6 +61,6 @@ def leftover(
         message=f"`{reference.path}` {message_tail}",
         path=reference.path,
         detail=detail,
-        help=f"{as_code('model', reference.path)} = ...  # compute it again, once the model has left meta",
+        help=remedies.compute_again(as_code("model", reference.path)),
         **evidence,
     )

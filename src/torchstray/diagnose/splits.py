@@ -13,7 +13,7 @@ from torchstray.analysis.strays import Stray, stray_around
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import as_code, finding_at, finding_for
 from torchstray.report.finding import Finding, Location, Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
 from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
 
 
@@ -111,22 +111,14 @@ def _split_tie(
     origin = _tie_origin(model, first, second, moved_at)
     if origin.in_library and not harmful:
         return None
-    if ReferenceKind.PARAMETER in (first.slot, second.slot):
-        detail = (
-            "From then on they train separately. CUDA keeps a tie only between two names for one Parameter "
-            "object. XLA and `meta` give each layer a new Parameter, and keep none."
-        )
-    else:
-        detail = (
-            "A move copies each registered buffer by itself, so a write to one no longer shows in the other."
-        )
+    trains = ReferenceKind.PARAMETER in (first.slot, second.slot)
     return finding_at(
         origin.location or moved_at,
         rule=Rule.SPLIT_TIE,
         severity=Severity.ERROR if harmful else Severity.NOTE,
         message=f"`{second.path}` is split from `{first.path}` by {cause}",
         path=second.path,
-        detail=detail,
+        detail=Rule.SPLIT_TIE.explanation if trains else wording.SPLIT_BUFFERS,
     )
 
 
@@ -136,9 +128,9 @@ def _tied_again(pair: SharedPair, first: Reference, second: Reference) -> str:
     )
     source_code, follower_code = as_code("model", source.path), as_code("model", follower.path)
     if pair.is_view:
-        return f"{source_code}  # slice or transpose this at each use, and drop `{follower.path}`"
+        return remedies.view_at_use(follower.path, source_code)
     data = "" if source.slot is follower.slot else ".data"
-    return f"{follower_code} = {source_code}{data}  # after the move, and before the optimizer is built"
+    return remedies.tie_again(follower_code, source_code + data)
 
 
 def _tie_origin(model: ModelIndex, first: Reference, second: Reference, moved_at: Location | None) -> Origin:

@@ -1,6 +1,5 @@
 """Findings about weights that get gradients and that no optimizer updates."""
 
-import ast
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from torchstray.analysis.history import Replacement, Values, history_of
 from torchstray.analysis.model_index import ModelIndex
-from torchstray.analysis.source import own_nodes, statement_at
+from torchstray.analysis.source import statement_at
 from torchstray.analysis.strays import Stray, buffers_in_a_graph, find_strays
 from torchstray.diagnose.findings import (
     as_code,
@@ -19,7 +18,7 @@ from torchstray.diagnose.findings import (
     format_location,
 )
 from torchstray.report.finding import Finding, Location, Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
 from torchstray.state.reference import Reference, ReferenceKind
 
 NEVER_TRAINED = "gets gradients, but is not in `parameters()`, so it is never trained"
@@ -89,10 +88,7 @@ def untrained(unoptimized: UnoptimizedPart, is_initial: bool, optimizer: Locatio
 
 
 def replaced(unoptimized: UnoptimizedPart, replacement: Replacement, optimizer: Location | None) -> Finding:
-    if replacement.by_move:
-        why = "On XLA, and to or from meta, a move puts new Parameter objects into the model."
-    else:
-        why = "An optimizer keeps the Parameter objects that it was given, and knows nothing of the model."
+    why = wording.MOVE_REPLACES_PARAMETERS if replacement.by_move else Rule.STALE_OPTIMIZER.explanation
     return _stale(
         unoptimized,
         (optimizer if replacement.by_move else None) or replacement.site,
@@ -118,7 +114,7 @@ def _stale(unoptimized: UnoptimizedPart, location: Location | None, message: str
         message=message,
         path=unoptimized.weights[0].path,
         detail=detail,
-        help="optimizer = Optimizer(model.parameters(), ...)  # build it after the model's last change",
+        help=remedies.REBUILD_OPTIMIZER,
     )
 
 
@@ -169,8 +165,7 @@ def built_in_forward(site: Location | None, **evidence: object) -> Finding:
         rule=Rule.MODULE_IN_FORWARD,
         severity=Severity.ERROR,
         message="a layer or Parameter is built during a call of the model",
-        detail="It is made afresh, too late for the move, the optimizer and `eval()` to reach it.",
-        help=f"self.layer = {_layer_call_at(site)}  # in __init__; then call self.layer(...) here",
+        help=remedies.build_in_constructor(statement_at(site)),
         **evidence,
     )
 
@@ -210,15 +205,6 @@ def no_leaf(site: Location | None, used_at: Location | None, error: Exception) -
     )
 
 
-def _layer_call_at(site: Location | None) -> str:
-    statement = statement_at(site)
-    calls = (node for node in (own_nodes(statement) if statement else ()) if isinstance(node, ast.Call))
-    classes = (
-        call for call in calls if getattr(call.func, "attr", getattr(call.func, "id", ""))[:1].isupper()
-    )
-    return next(map(ast.unparse, classes), "...")
-
-
 def state_left_behind(
     location: Location | None, severity: Severity, message_tail: str, **evidence: object
 ) -> Finding:
@@ -227,7 +213,7 @@ def state_left_behind(
         rule=Rule.STALE_OPTIMIZER,
         severity=severity,
         message=f"the optimizer's state {message_tail}",
-        detail="Moving a model does not move the running averages that an optimizer keeps for it.",
-        help="optimizer.load_state_dict(optimizer.state_dict())  # after the move: it follows the parameters",
+        detail=wording.OPTIMIZER_STATE,
+        help=remedies.RELOAD_OPTIMIZER,
         **evidence,
     )

@@ -4,51 +4,20 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 
 from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.flow.examine import trace_file
 from torchstray.lint.project import Project
-from torchstray.lint.rules import (
-    bypassed_to,
-    default_device_tensor,
-    demoted_parameter,
-    discarded_move,
-    meta_leftover,
-    module_in_forward,
-    repeated_transfer,
-    split_tie,
-    stale_alias,
-    stale_cache,
-    stale_device,
-    stale_optimizer,
-    unregistered_distribution,
-    unregistered_module,
-    unregistered_parameter,
-    unregistered_tensor,
-)
 from torchstray.lint.rules.context import RuleContext
 from torchstray.lint.strays import find_strays
+from torchstray.rules import Rule
 
-_RULES = (
-    unregistered_tensor,
-    unregistered_parameter,
-    demoted_parameter,
-    unregistered_module,
-    unregistered_distribution,
-    stale_alias,
-    split_tie,
-    stale_cache,
-    stale_device,
-    bypassed_to,
-    default_device_tensor,
-    module_in_forward,
-    discarded_move,
-    stale_optimizer,
-    meta_leftover,
-    repeated_transfer,
-)
+_DETECTORS = [f"torchstray.lint.rules.{rule.name.lower()}" for rule in Rule]
+_RULES = [import_module(name) for name in _DETECTORS if find_spec(name)]
 _MAX_HELD_CHARACTERS = 10_000_000
 """Past this much source the trees are dropped, so that memory does not grow with the project."""
 

@@ -1,14 +1,11 @@
 """A finding with its fix. Both are plain data, so that they can come back from a worker process."""
 
-import ast
 from dataclasses import dataclass
 
 from torchstray.lint.files.source import Edit
 from torchstray.lint.flow.trace import Site
 from torchstray.report.finding import Finding, FixSafety, Location, Severity
 from torchstray.rules import Rule
-
-_MAX_QUOTED = 70
 
 
 @dataclass(frozen=True)
@@ -34,13 +31,13 @@ def diagnose(
     site: Site,
     message: str,
     *,
-    detail: str,
+    detail: str | None = None,
     help: str,
     path: str | None = None,
     used_at: Site | None = None,
     fix: Fix | None = None,
 ) -> Diagnostic:
-    place = locate(site)
+    place, detail = locate(site), detail or rule.explanation
     if severity is Severity.NOTE:
         fix = None
     finding = Finding(
@@ -61,9 +58,3 @@ def diagnose(
 
 def locate(site: Site) -> Location:
     return site.file.source.locate(site.node.lineno)
-
-
-def quoted(node: ast.expr | None) -> str:
-    """An expression on one line, for a remedy. A long one is left for the reader to keep."""
-    text = ast.unparse(node) if node else "..."
-    return text if len(text) <= _MAX_QUOTED else "..."

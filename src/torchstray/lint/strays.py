@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from torchstray.lint.flow.contents import follows_moves, is_registered, leaves
-from torchstray.lint.flow.frame import FORWARD_PASSES, MOVERS
 from torchstray.lint.flow.trace import Site, Slot, SlotScope, SlotWrite, Trace, Use, UseKind
 from torchstray.lint.flow.values import (
     Container,
@@ -21,6 +20,7 @@ from torchstray.lint.flow.values import (
     Value,
 )
 from torchstray.report.finding import Severity
+from torchstray.rules.names import FORWARD_PASSES, MOVES
 
 _MAX_HELPER_DEPTH = 3
 # Where the source does not show a tensor's rank, a name like these is taken to mean that it is 0-dim.
@@ -71,11 +71,6 @@ class StaticStray:
         return cls.name if cls else ""
 
     @property
-    def attribute(self) -> str:
-        """A name for it in a remedy."""
-        return self.name.rpartition(".")[2].strip("<>*") or "name"
-
-    @property
     def class_node(self) -> ast.stmt:
         return self.store.owner.node if self.store.owner else self.store.statement
 
@@ -114,7 +109,7 @@ class StaticStray:
     @property
     def mover(self) -> SlotWrite | None:
         """The store by which an override of `to`, `cuda` or `cpu` moves it."""
-        return next((store for store in later_stores(self.slot) if store.entry in MOVERS), None)
+        return next((store for store in later_stores(self.slot) if store.entry in MOVES), None)
 
     @property
     def is_carried(self) -> bool:
@@ -129,7 +124,7 @@ class StaticStray:
             return True
         for store in later_stores(slot):
             moved = any(slot in leaf.moved for leaf in leaves(store.value) if type(leaf) is Data)
-            if store.entry not in MOVERS and (moved or store.guarded or store.entry == "_apply"):
+            if store.entry not in MOVES and (moved or store.guarded or store.entry == "_apply"):
                 return True
         return self.instance is not None and any(
             store.before_move

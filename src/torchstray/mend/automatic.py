@@ -19,15 +19,14 @@ from torchstray.compat.registration import is_replica
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import cause_of, finding_for
 from torchstray.mend.module_tree import ModuleTree
-from torchstray.mend.overrides import MOVES
 from torchstray.mend.policy import is_module
 from torchstray.mend.record import is_repaired, record_of
 from torchstray.mend.repairing import leave_evident_host_tensors, repair_structure
 from torchstray.report.finding import Finding, Severity
 from torchstray.rules import Rule
+from torchstray.rules.names import MODULE_CONVERSIONS, MOVES
 
 # A move repairs its model anew, since the program may have added to it. The others run at every step.
-_MOVES = ("to", "cuda", "cpu", "half", "float", "double", "bfloat16", "type", "to_empty")
 _READS = ("named_parameters", "state_dict", "load_state_dict", "train")
 
 _TRAINED = "was repaired, and now moves, trains and is saved with its model"
@@ -45,7 +44,7 @@ def repairing() -> Iterator[list[Finding]]:
     """Gives a list that fills with one note for each cause that was mended."""
     with ExitStack() as patches:
         repairer = _Repairer(patches)
-        repairer.watch(nn.Module, (*_MOVES, *_READS))
+        repairer.watch(nn.Module, (*MODULE_CONVERSIONS, *_READS))
 
         @contextmanager
         def then_watch(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -79,7 +78,9 @@ class _Repairer:
     def _repairing_first(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def repair_first(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if getattr(self._thread, "is_busy", False) or (name not in _MOVES and module in self._finished):
+            if getattr(self._thread, "is_busy", False) or (
+                name not in MODULE_CONVERSIONS and module in self._finished
+            ):
                 return method(module, *args, **kwargs)
             had_override = name in vars(module)
             with self._busy():

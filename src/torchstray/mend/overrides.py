@@ -20,9 +20,9 @@ from torchstray.mend.module_tree import ModuleTree, assign_owners
 from torchstray.mend.plan import MovePlan
 from torchstray.mend.record import is_repaired, record_of
 from torchstray.mend.transaction import MoveTransaction
+from torchstray.rules.names import MOVES
 from torchstray.state.contents import unlisted_layers
 
-MOVES = ("to", "cuda", "cpu")
 """The moves that users' classes override."""
 
 _ALWAYS = (APPLY, REPLICATE, "__reduce_ex__")

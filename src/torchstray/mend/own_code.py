@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from torchstray.compat.registration import CHILD_TABLE
+from torchstray.rules import overrides
 
 _ENUMERATORS = frozenset({"children", "named_children", CHILD_TABLE})
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -81,7 +82,7 @@ def skips_super(kind: type, method: str) -> bool:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or function is getattr(nn.Module, method):
         return False
-    return {"super", "Module", "_apply"}.isdisjoint(code.co_names)
+    return overrides.skips_super(code.co_names)
 
 
 def _loads(step: dis.Instruction, name: str) -> bool:

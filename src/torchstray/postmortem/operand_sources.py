@@ -21,6 +21,7 @@ from torchstray.analysis.stack import is_installed
 from torchstray.compat.function_modes import factories
 from torchstray.postmortem.frames import UNKNOWN, Scope, is_a
 from torchstray.report.finding import Location
+from torchstray.rules.names import TENSOR_UPLOADS
 from torchstray.state.tags import CPU, device_of
 
 _NO_TENSOR = frozenset(
@@ -41,7 +42,6 @@ _NO_TENSOR = frozenset(
     }
 )
 """Attributes, methods and built-in functions. `float` is also a method, and then it gives a tensor."""
-_MOVES = frozenset({"to", "cuda", "type_as", "type"})
 _OTHER_FACTORIES = frozenset({"from_numpy", "Tensor", "FloatTensor", "LongTensor", "BoolTensor", "normal"})
 _DEEPEST = 12
 
@@ -131,7 +131,7 @@ class SourceReader:
             return [OperandSource(self._device_asked(call), site=self._site(call), operation=name)]
         if is_method and name == "cpu":
             return [OperandSource(CPU, site=self._site(call), operation=name)]
-        if is_method and name in _MOVES and not self._only_casts(call):
+        if is_method and name in TENSOR_UPLOADS and not self._only_casts(call):
             return [_MOVED]
         if name in _NO_TENSOR and not (is_method and name in ("int", "float")):
             return []

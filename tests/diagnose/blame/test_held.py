@@ -224,3 +224,20 @@ def test_a_model_inside_another_object_is_named_by_the_way_to_it(as_marked):
         nets["target"](ones())
     """)
     assert finding.help == "nets['target'].to(device)"
+
+
+def test_an_override_that_calls_its_base_by_name_is_not_blamed(as_marked):
+    as_marked("""
+        class Net(nn.Linear):
+            def to(self, *args, **kwargs):
+                return nn.Module.to(self, *args, **kwargs)
+            def cuda(self):
+                return self.to("cuda")
+        model = Net(4, 4)  # error: device-mismatch model.weight
+        model(ones())
+    """)
+
+
+def test_the_ending_names_the_raise_and_not_the_cleanup(run):
+    outcome = run("try:\n    raise ValueError\nfinally:\n    x = 1\n")
+    assert any("ValueError at train.py:14" in caveat for caveat in outcome.report.caveats)

@@ -1,7 +1,6 @@
 """Blaming a tensor that a call of the model made on the wrong device."""
 
 import ast
-import copy
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +11,7 @@ from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.source import (
     Function,
     function_at,
+    is_memoised,
     own_nodes,
     reads_attribute,
     statement_at,
@@ -21,7 +21,7 @@ from torchstray.diagnose.blame.context import MismatchContext, history_for
 from torchstray.diagnose.findings import as_code, format_location
 from torchstray.diagnose.untrained import built_in_forward
 from torchstray.report.finding import Finding, Location
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
 from torchstray.state.contents import ATOMS
 from torchstray.state.reference import Reference, ReferenceKind, subject_of
 
@@ -52,27 +52,21 @@ def made_by_a_call(context: MismatchContext, creation: Creation) -> Finding:
             message=f"a tensor is copied to {context.source}, and then meets tensors on {context.target}",
             help="tensor = tensor.to(x.device)  # bring it back, or leave it on the device",
         )
-    if _is_memoised(creation.site):
+    if (function := function_at(creation.site)) and is_memoised(function):
         return context.error(
             creation.site,
             rule=Rule.STALE_CACHE,
             message=f"a memoised function still returns the tensor that it made on {context.source}",
-            detail="Its cache does not know of devices, and no move reaches it.",
-            help="def function(..., device):  # with the device among its arguments",
+            detail=wording.MEMOISED,
+            help=remedies.key_by_device(function.name),
         )
     return context.error(
         creation.site,
         rule=Rule.DEFAULT_DEVICE_TENSOR,
         message=f"`{creation.operation}` makes a tensor on {context.source} "
         f"while the model runs on {context.target}",
-        detail="A new tensor goes to the default device unless it is told otherwise, wherever the model is.",
         help=_with_device(creation),
     )
-
-
-def _is_memoised(site: Location | None) -> bool:
-    function = function_at(site)
-    return function is not None and any("cache" in ast.unparse(each) for each in function.decorator_list)
 
 
 def _with_device(creation: Creation) -> str:
@@ -81,12 +75,7 @@ def _with_device(creation: Creation) -> str:
     device = _device_in(function) if function else "x.device"
     for node in own_nodes(statement) if statement else ():
         if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == creation.operation:
-            if creation.operation.startswith("from_") or creation.operation[0].isupper():
-                return f"{ast.unparse(node)}.to({device})"
-            call = copy.copy(node)
-            call.keywords = [each for each in node.keywords if each.arg != "device"]
-            call.keywords.append(ast.keyword("device", ast.Name(device)))
-            return ast.unparse(call)
+            return remedies.with_device(node, device)
     if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call):
         return f"{ast.unparse(statement)}.to({device})"
     return f"tensor = tensor.to({device})"
@@ -115,7 +104,7 @@ def stale_device(context: MismatchContext, site: Location | None) -> Finding | N
             message=f"`{name}` of {type(module).__name__} still says {context.source}, not {context.target}",
             path=context.path_of(module, name),
             detail=f"A move does not update it, so the tensor at {format_location(site)} lands there.",
-            help=f"@property\ndef {name}(self):\n    return next(self.parameters()).device",
+            help=remedies.device_property(name),
         )
     return None
 

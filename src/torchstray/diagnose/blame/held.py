@@ -1,6 +1,5 @@
 """Blaming what a model or an optimizer holds."""
 
-import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 from torchstray.analysis.history import Creation, history_of
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import Phase, receivers, variables_of
-from torchstray.analysis.strays import MOVE_METHODS, find_strays, stray_around
+from torchstray.analysis.strays import find_strays, stray_around
 from torchstray.compat.modules import CALL_CODE
 from torchstray.diagnose.blame.calls import made_by_a_call
 from torchstray.diagnose.blame.context import MismatchContext, history_for
@@ -20,7 +19,9 @@ from torchstray.diagnose.meta import leftover
 from torchstray.diagnose.untrained import built_in_forward, state_left_behind
 from torchstray.diagnose.watches.live_objects import tensors_in
 from torchstray.report.finding import Finding, Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
+from torchstray.rules.names import UPLOADS
+from torchstray.rules.overrides import source_skips_super
 from torchstray.state.reference import Reference, ReferenceKind
 from torchstray.state.tags import device_of, site_of
 
@@ -54,6 +55,7 @@ def _made_for_state(context: MismatchContext, creation: Creation) -> Finding:
         rule=Rule.STALE_OPTIMIZER,
         message=f"the optimizer's state is made on {context.source}, "
         f"and its parameters are on {context.target}",
+        detail="",
         help="state = state.to(parameter.device)  # or make it with torch.zeros_like(parameter)",
     )
 
@@ -177,9 +179,9 @@ def bypassing_override(
     """Blame a `to` or `cuda` above a registered tensor that never hands over to `nn.Module`'s."""
     for step in reversed(list(reference.lineage())[1:]):
         methods = model.origins.source_of(step.value).methods
-        for name in (name for name in (*MOVE_METHODS, "_apply") if name in methods):
+        for name in (name for name in (*UPLOADS, "_apply") if name in methods):
             location, function = methods[name]
-            if not any(isinstance(node, ast.Name) and node.id == "super" for node in ast.walk(function)):
+            if source_skips_super(function):
                 return finding_at(
                     location,
                     rule=Rule.BYPASSED_TO,
@@ -187,8 +189,8 @@ def bypassing_override(
                     message=f"`{reference.path}` {message_tail}, "
                     f"because `{type(step.value).__name__}.{name}` skips it",
                     path=reference.path,
-                    detail=f"This override never calls `super().{name}()`, so it moves only what it names.",
-                    help=f"def {name}(self, *args, **kwargs):\n    super().{name}(*args, **kwargs)\n    ...",
+                    detail=wording.SKIPS_SUPER.format(method=name),
+                    help=remedies.call_super(name),
                     **evidence,
                 )
     return None

@@ -21,9 +21,9 @@ from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.diagnose.blame.calls import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
-from torchstray.diagnose.findings import CONSTANT, as_code
+from torchstray.diagnose.findings import as_code
 from torchstray.report.finding import Finding, Location
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
 from torchstray.state.reference import Reference, ReferenceKind, subject_of
 from torchstray.state.tags import site_of
 
@@ -119,14 +119,13 @@ def _is_in_a_call(context: MismatchContext, frame: FrameType) -> bool:
 
 def _captured(context: MismatchContext, path: str, location: Location | None, subject: Reference) -> Finding:
     is_tensor = isinstance(subject.value, Tensor)
-    moved = f"{path}.to(x.device)" if is_tensor else f"torchstray.move({path}, x.device)"
     return context.error(
         location,
         rule=Rule.UNREGISTERED_TENSOR if is_tensor else rule_for_holder(subject.value),
         message=f"`{path}` is on {context.source}, and no move carries it: it belongs to no module",
         path=path,
-        detail=CONSTANT if is_tensor and not subject.value.requires_grad else "",
-        help=f"{moved}  # where it is used, or register it in a module",
+        detail=wording.CONSTANT if is_tensor and not subject.value.requires_grad else "",
+        help=remedies.move_at_use(path, is_tensor=is_tensor),
     )
 
 
@@ -189,6 +188,6 @@ def blame_captured_layer(context: MismatchContext, layer: nn.Module) -> Finding 
                     "and no move carries it: it belongs to no module",
                     path=name,
                     detail="It is also missed by `parameters()`, `state_dict()` and `eval()`.",
-                    help=f"self.{name.lower()} = {name}  # in __init__",
+                    help=remedies.register_layer(name),
                 )
     return None

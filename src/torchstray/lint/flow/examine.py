@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from torchstray.lint.classes import Class, Member, decorators_of
 from torchstray.lint.flow import calls, statements
 from torchstray.lint.flow.contents import leaves
-from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame, Run
+from torchstray.lint.flow.frame import Arguments, Frame, Run
 from torchstray.lint.flow.joins import join
 from torchstray.lint.flow.torch_names import STATEFUL_LAYER
 from torchstray.lint.flow.trace import Slot, Trace
 from torchstray.lint.flow.values import UNKNOWN, Container, Data, Function, Instance, Layer, MemberKind, Value
 from torchstray.lint.project import File, top_level
+from torchstray.rules.names import FORWARD_PASSES
 
 # Methods that are called before the model is moved, though not by its constructor.
 _SETUP = re.compile(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchstray.lint.flow import tensors
 from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.contents import data_in, follows_moves
-from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
+from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.mixing import combine
 from torchstray.lint.flow.moves import with_options
 from torchstray.lint.flow.trace import Factory, Slot, Tie
@@ -28,6 +28,7 @@ from torchstray.lint.flow.values import (
     is_none,
     is_number,
 )
+from torchstray.rules.names import FORWARD_PASSES
 
 # These keep the very tensors that they are given. The others also keep views or normalised copies.
 _KEEP_THEIR_ARGUMENTS = frozenset({"Normal", "Laplace", "Uniform", "Cauchy", "Independent", "Bernoulli"})

@@ -11,11 +11,6 @@ from torchstray.lint.flow.trace import Branch, Site, Slot, SlotWrite, Trace, Use
 from torchstray.lint.flow.values import UNKNOWN, Data, Value
 from torchstray.lint.project import File, FunctionNode
 
-FORWARD_PASSES = frozenset(
-    {"forward", "__call__", "training_step", "validation_step", "test_step", "predict_step"}
-)
-MOVERS = frozenset({"to", "cuda", "cpu"})
-
 
 @dataclass(slots=True)
 class Arguments:

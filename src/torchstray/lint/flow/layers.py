@@ -4,7 +4,7 @@ from torchstray.lint.classes import Class, last_part
 from torchstray.lint.flow import calls, examine, factories, module_api, scopes, slots
 from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.contents import child_of, data_in, family, layers_in, leaves, register
-from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
+from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.moves import destination
 from torchstray.lint.flow.tensors import escape
 from torchstray.lint.flow.trace import Factory, Slot, SlotScope, Step, UseKind
@@ -27,6 +27,7 @@ from torchstray.lint.flow.values import (
     name_in,
     prove_tensor,
 )
+from torchstray.rules.names import FORWARD_PASSES
 
 
 def new_layer(name: str, stateful: bool | None, arguments: Arguments, frame: Frame) -> Layer:

@@ -9,7 +9,7 @@ from torchstray.lint.classes import is_module_name, last_part
 from torchstray.lint.flow import calls, containers, expressions, factories, layers, module_api, slots, tensors
 from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.contents import data_in
-from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
+from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.joins import join_all
 from torchstray.lint.flow.mixing import combine
 from torchstray.lint.flow.values import (
@@ -29,6 +29,7 @@ from torchstray.lint.flow.values import (
     is_number,
     name_in,
 )
+from torchstray.rules.names import FORWARD_PASSES
 
 _NUMPY_SCALARS = frozenset({"prod", "sum", "mean", "max", "min", "float32", "float64", "ceil", "floor"})
 _NUMPY_ELEMENTWISE = re.compile(

@@ -6,7 +6,7 @@ import re
 from torchstray.lint.classes import Class, is_module_name, last_part, resolve_expression
 from torchstray.lint.flow import scopes
 from torchstray.lint.flow.contents import read_from
-from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
+from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.joins import join_all
 from torchstray.lint.flow.trace import SlotScope
 from torchstray.lint.flow.values import (
@@ -28,6 +28,7 @@ from torchstray.lint.flow.values import (
     is_text,
 )
 from torchstray.lint.project import Definition, Imported
+from torchstray.rules.names import FORWARD_PASSES
 
 _PLAIN_TYPES = {
     **dict.fromkeys(("int", "float", "bool"), Plain.NUMBER),

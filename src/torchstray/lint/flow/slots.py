@@ -8,7 +8,7 @@ from torchstray.lint.classes import Member, decorators_of
 from torchstray.lint.flow import calls, factories, scopes
 from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.contents import read_from, register, unset
-from torchstray.lint.flow.frame import FORWARD_PASSES, Arguments, Frame
+from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.joins import join_all
 from torchstray.lint.flow.trace import Slot, SlotScope, SlotWrite, Use, UseKind
 from torchstray.lint.flow.values import (
@@ -28,6 +28,7 @@ from torchstray.lint.flow.values import (
     Value,
     is_none,
 )
+from torchstray.rules.names import FORWARD_PASSES
 
 _PROPERTIES = frozenset({"property", "cached_property", "lazy_property"})
 

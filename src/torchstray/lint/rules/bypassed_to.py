@@ -5,18 +5,16 @@ from collections.abc import Iterator
 
 from torchstray.lint.classes import Class
 from torchstray.lint.diagnostic import Diagnostic, diagnose
-from torchstray.lint.flow.frame import MOVERS
 from torchstray.lint.flow.trace import Site, Trace
 from torchstray.lint.flow.values import Instance
 from torchstray.lint.rules.context import RuleContext, blame
 from torchstray.lint.strays import Harm, StrayKind, later_stores
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
+from torchstray.rules.names import MOVES
+from torchstray.rules.overrides import source_skips_super
 
-_MOVES_EVERYTHING = re.compile(
-    r"super\(|\._apply\(|\.(?:to|cuda|cpu)\(\s*self\b[^.]|\bself\.(?:to|cuda|cpu|apply)\(|\braise\b"
-    r"|children\(|modules\(|parameters\("
-)
+_MOVES_BY_HAND = re.compile(r"\bself\.apply\(|\braise\b|children\(|modules\(|parameters\(")
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -47,17 +45,15 @@ def _never_called(context: RuleContext) -> Iterator[Diagnostic]:
             stray,
             harm,
             f"only {stray.owner}.{mover.entry}() moves `{stray.name}`, and a parent never calls it",
-            detail="A parent moves its children through `_apply`, and `to` never calls `cuda`.",
-            help=f'self.register_buffer("{stray.slot.name}", ..., persistent=False)',
         )
 
 
 def _skips_super(instance: Instance) -> Iterator[Diagnostic]:
     cls = instance.cls
-    for name in sorted(MOVERS & cls.own.keys()):
+    for name in sorted(cls.own.keys() & MOVES):
         node = cls.own[name].node
         text = cls.file.source.lines_of(node).partition("\n")[2]
-        if _MOVES_EVERYTHING.search(text):
+        if not source_skips_super(node) or _MOVES_BY_HAND.search(text):
             continue
         left = [
             slot.name
@@ -71,8 +67,8 @@ def _skips_super(instance: Instance) -> Iterator[Diagnostic]:
                 Severity.ERROR,
                 Site(cls.file, node),
                 f"{cls.name}.{name}() skips `super().{name}()`, so `{left[0]}` is never moved",
-                detail="The override replaces the method that moves parameters, buffers and children.",
-                help=f"return super().{name}(*args, **kwargs)",
+                detail=wording.SKIPS_SUPER.format(method=name),
+                help=remedies.call_super(name),
                 path=f"{cls.name}.{name}",
             )
 

@@ -8,6 +8,7 @@ from typing import ParamSpec
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.rewrite import NoSureEditError
 from torchstray.lint.flow.trace import Trace
+from torchstray.lint.remedies import remedy_for
 from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.rules import Rule
 
@@ -46,18 +47,17 @@ def blame(
     harm: Harm,
     message: str,
     *,
-    detail: str,
-    help: str,
+    detail: str | None = None,
     fix: Fix | None = None,
 ) -> Diagnostic:
-    site = stray.store.site
+    """The diagnostic for a stray, on the line that stores it."""
     return diagnose(
         rule,
         harm.severity,
-        site,
+        stray.store.site,
         message,
         detail=detail,
-        help=help,
+        help=remedy_for(rule, stray),
         path=stray.path,
         used_at=harm.site,
         fix=fix,

@@ -1,20 +1,19 @@
 """A tensor made after the move, on the default device."""
 
 import ast
-import copy
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose, quoted
+from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.flow.contents import leaves
-from torchstray.lint.flow.frame import FORWARD_PASSES
 from torchstray.lint.flow.torch_names import CONVERTERS
 from torchstray.lint.flow.trace import Factory, Site, SlotScope, Trace, Use, UseKind
 from torchstray.lint.flow.values import Data
 from torchstray.lint.rules.context import RuleContext, attempt
 from torchstray.lint.strays import StrayKind, harm_of, later_stores
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies
+from torchstray.rules.names import FORWARD_PASSES
 
 _INDICES = frozenset({"arange", "randperm"})
 
@@ -28,6 +27,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         if any(use.kind is UseKind.MOVED for use in factory.uses):
             uses = [use for use in uses if use.certain]
         reference = next((text for text, data in factory.neighbours if _is_reliable(data)), None)
+        nearest = next((text for text, data in factory.neighbours if not data.distribution), "x")
         harm = harm_of(uses)
         if harm.severity is Severity.NOTE or any(use.kind is UseKind.DROPPED for use in factory.uses):
             continue
@@ -40,8 +40,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             harm.severity,
             Site(factory.file, factory.node),
             f"`{ast.unparse(factory.node.func)}` makes its tensor on the CPU, wherever the model is",
-            detail="A new tensor goes to the default device. It takes no hint from the model or its inputs.",
-            help=_remedy(factory, f"{reference or 'x'}.device"),
+            help=remedies.with_device(factory.node, f"{nearest}.device"),
             used_at=harm.site,
             fix=attempt(_fix, factory, reference),
         )
@@ -91,16 +90,6 @@ def _uses_through_attributes(context: RuleContext) -> dict[object, list[Use]]:
 
 def _is_reliable(data: Data) -> bool:
     return data.tensor and not (data.optional or data.mixed or data.distribution)
-
-
-def _remedy(factory: Factory, device: str) -> str:
-    if not factory.takes_device:
-        return f"{quoted(factory.node)}.to({device})"
-    call = copy.copy(factory.node)
-    call.keywords = [each for each in call.keywords if each.arg != "device"] + [
-        ast.keyword("device", ast.Name(device))
-    ]
-    return quoted(call) if quoted(call) != "..." else f"{ast.unparse(call.func)}(..., device={device})"
 
 
 def _fix(factory: Factory, reference: str | None) -> Fix:

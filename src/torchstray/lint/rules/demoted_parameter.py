@@ -5,16 +5,13 @@ from collections.abc import Iterator
 
 from torchstray.lint.classes import last_part
 from torchstray.lint.diagnostic import Diagnostic, Fix
-from torchstray.lint.files.source import Edit, edited
 from torchstray.lint.fixes.rewrite import Rewrite, require
-from torchstray.lint.flow.values import Container
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.rules.unregistered_parameter import (
     STARTS_TO_TRAIN,
     as_parameter_container,
     assigned_values,
     harm_of_untrained,
-    remedy,
 )
 from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.report.finding import Severity
@@ -32,22 +29,8 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             stray,
             Harm(Severity.WARNING) if harm.severity is Severity.NOTE else harm,
             f"`{stray.name}` is computed from a new Parameter, so it is not one itself",
-            detail="A move, a cast or arithmetic returns an ordinary tensor whenever it changes anything. "
-            "That tensor is not in `parameters()`, so it is not moved, trained or saved with the model.",
-            help=_fixed_statement(stray, fix) or remedy(stray, "..."),
             fix=fix,
         )
-
-
-def _fixed_statement(stray: StaticStray, fix: Fix | None) -> str | None:
-    source, statement = stray.store.file.source, stray.store.statement
-    if fix is None or type(stray.store.value) is Container:
-        return None
-    start, end = source.start(statement), source.end(statement)
-    inside = [Edit(e.start - start, e.end - start, e.text) for e in fix.edits if start <= e.start <= end]
-    return ast.unparse(
-        ast.parse(edited(source.segment(statement), sorted(inside, key=lambda e: (e.start, e.end))))
-    )
 
 
 def _turn_inside_out(stray: StaticStray) -> Fix:

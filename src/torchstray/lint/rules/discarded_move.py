@@ -3,13 +3,13 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose, quoted
+from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.flow.trace import DroppedMove
 from torchstray.lint.flow.values import MemberKind
 from torchstray.lint.rules.context import RuleContext, attempt
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -17,16 +17,17 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         receiver = getattr(move.call.func, "value", None)
         if not move.receiver.tensor or not isinstance(receiver, ast.Name | ast.Attribute | ast.Subscript):
             continue
-        name = quoted(receiver)
+        name = ast.unparse(receiver)
         registered = move.receiver.storage is not None and move.receiver.storage.role is not None
-        target = f"{name}.data" if move.receiver.role is MemberKind.PARAMETER else name
+        is_parameter = move.receiver.role is MemberKind.PARAMETER
         yield diagnose(
             Rule.DISCARDED_MOVE,
             Severity.WARNING if registered or move.receiver.on_model_device or move.casts else Severity.ERROR,
             move.site,
             f"the result of moving `{name}` is thrown away",
-            detail="A module moves in place, but a tensor returns a copy and stays where it was.",
-            help=f"{target} = {quoted(move.call)}",
+            help=remedies.keep_result(
+                name, move.call, (move.scope, move.site.node), is_parameter=is_parameter
+            ),
             fix=attempt(_assign, move, receiver),
         )
 

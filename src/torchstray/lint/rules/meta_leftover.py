@@ -9,7 +9,7 @@ from torchstray.lint.flow.trace import SlotWrite, Step, Trace
 from torchstray.lint.flow.values import Data, Layer, MemberKind
 from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies
 
 # After any other step, the program may have filled the buffer itself.
 _FILL_NOTHING = frozenset(
@@ -48,7 +48,6 @@ def _unfilled(layer: Layer, step: Step, trace: Trace) -> Iterator[Diagnostic]:
                     Severity.ERROR,
                     step.site,
                     f"the buffer `{slot.name}` of {instance.cls.name} is built on meta, and {fate}",
-                    detail="It is not persistent, so the checkpoint has no values for it.",
-                    help=f"module.{slot.name} = ...  # compute it again after loading",
+                    help=remedies.compute_again(f"model.{slot.name}"),
                     path=f"{instance.cls.name}.{slot.name}",
                 )

@@ -8,7 +8,7 @@ from torchstray.lint.flow.contents import family
 from torchstray.lint.flow.examine import has_state
 from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -21,22 +21,13 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             continue
         if any(layer.site.node in ast.walk(function) for function in context.trace.self_trained):
             continue
-        if layer.registered:
-            severity = Severity.WARNING
-            detail = "It does not exist yet when the optimizer is built or a checkpoint is loaded"
-            detail += "." if layer.moved else ", and it is made on the CPU after the model has moved."
-        elif layer.called_at:
-            severity = Severity.ERROR
-            detail = "Each call gets new random weights, which are never trained or saved"
-            detail += "." if layer.moved else ", and are on the CPU wherever the model is."
-        else:
+        if not (layer.registered or layer.called_at):
             continue
         yield diagnose(
             Rule.MODULE_IN_FORWARD,
-            severity,
+            Severity.WARNING if layer.registered else Severity.ERROR,
             layer.site,
             f"{layer.name} is built during the forward pass",
-            detail=detail,
-            help=f"self.{layer.name.lower()} = {layer.name}(...)  # in __init__",
+            help=remedies.build_in_constructor(layer.site.node),
             used_at=layer.called_at,
         )

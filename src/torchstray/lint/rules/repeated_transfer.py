@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, quoted
+from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.flow.trace import UseKind
 from torchstray.lint.rules.context import RuleContext, blame
 from torchstray.lint.strays import Harm, StrayKind
@@ -14,12 +14,10 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.CONSTANT):
         moves = stray.slot.did(UseKind.MOVED)
         if moves and not (stray.mover or stray.is_carried) and stray.harm().severity is Severity.NOTE:
-            name = stray.attribute.lower()
             yield blame(
                 Rule.REPEATED_TRANSFER,
                 stray,
                 Harm(Severity.NOTE, moves[0].site),
                 f"`{stray.name}` is copied to the device on every call",
                 detail="That gives the right result. A buffer would be copied once, when the model moves.",
-                help=f'self.register_buffer("{name}", {quoted(stray.expression)}, persistent=False)',
             )

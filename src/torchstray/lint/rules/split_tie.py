@@ -1,6 +1,7 @@
 """Two registered tensors over one storage, which a move copies separately."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
@@ -10,7 +11,10 @@ from torchstray.lint.flow.values import Instance, Layer, MemberKind
 from torchstray.lint.project import File
 from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
+
+_SAME_DATA = re.compile(r"^self\.|\.data\b|\.detach\(\)")
+_VIEW = re.compile(r"(\.\w+\(.*|\.T|\[[^]]*])$")
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -28,10 +32,8 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             Severity.ERROR if trainable else Severity.WARNING,
             tie.site,
             f"this shares a {'parameter' if trainable else 'buffer'}'s memory, but only until a move",
-            detail="They are two tensors, so a move copies each by itself. From then on they drift apart.",
-            help="second.weight = first.weight  # one Parameter under both names"
-            if trainable
-            else "@property\ndef second(self):  # register it once\n    return self.first",
+            detail=None if trainable else wording.SPLIT_BUFFERS,
+            help=_tied_again(tie.site.node),
             path=f"{owner.cls.name}.{tie.copy.name}" if type(tie.copy) is Slot else None,
         )
 
@@ -46,9 +48,26 @@ def _split_by_xla(file: File) -> Iterator[Diagnostic]:
             Severity.WARNING,
             Site(file, tie),
             "these layers share a Parameter, but only until a move to XLA",
-            detail="That move gives each layer a new Parameter. From then on they train separately.",
-            help=f"{ast.unparse(tie).replace('self.', 'model.')}  # again, after the move",
+            help=_tied_again(tie),
         )
+
+
+def _tied_again(tie: ast.AST) -> str:
+    """From the statement that makes the tie."""
+    match tie:
+        case ast.Assign([target], value):
+            follower = ast.unparse(target)
+        case ast.Expr(ast.Call(args=[ast.Constant(str(name)), value, *_])):
+            follower = name
+        case _:
+            return remedies.tie_again("model.second", "model.first")
+    if isinstance(value, ast.Call) and value.args and remedies.called_name(value) in ("Parameter", "Buffer"):
+        value = value.args[0]
+    follower, source = (_SAME_DATA.sub("", end) for end in (follower, ast.unparse(value)))
+    whole = _VIEW.sub("", source)
+    if whole != source:
+        return remedies.view_at_use(follower, f"model.{whole}")
+    return remedies.tie_again(f"model.{follower}", f"model.{source}")
 
 
 def _weight_ties(scope: ast.AST) -> list[ast.Assign]:

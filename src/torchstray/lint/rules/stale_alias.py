@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, Fix, quoted
+from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.fixes.buffers import block_around, make_local, require_own_name, sole_container
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.flow.trace import SlotWrite, UseKind
@@ -27,15 +27,11 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             harm = Harm(Severity.WARNING, next((use.site for use in stray.slot.uses), None))
         if stray.slot.instance is not stray.instance and harm.severity is Severity.ERROR:
             harm = Harm(Severity.WARNING, harm.site)  # A helper object may look its tensors up again.
-        name = stray.attribute
         yield blame(
             Rule.STALE_ALIAS,
             stray,
             harm,
             f"`{stray.name}` refers to {what}, and keeps the old tensor when {stray.owner} moves",
-            detail="A move puts a new tensor in the registered place only. After it the two are on different "
-            "devices, and a change to one, or a loaded checkpoint, does not reach the other.",
-            help=f"@property\ndef {name}(self):  # look it up at each use\n    return {_looked_up(stray)}",
             fix=attempt(_read_through if stray.is_direct else _keep_names, stray),
         )
 
@@ -46,12 +42,6 @@ def _may_change(stray: StaticStray) -> bool:
     if not stray.is_direct and stray.slot.did(UseKind.MOVED):
         return False  # A container of settings, in which the code takes care of each.
     return storage is not None and (storage.store is None or storage.store.persistent)
-
-
-def _looked_up(stray: StaticStray) -> str:
-    if stray.expression and _needs_only_self(stray.expression):
-        return quoted(stray.expression)
-    return "getattr(self, ...)"
 
 
 def _needs_only_self(node: ast.expr) -> bool:

@@ -4,15 +4,15 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, quoted
+from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.fixes.buffers import as_buffer
-from torchstray.lint.flow.frame import FORWARD_PASSES
 from torchstray.lint.flow.trace import Slot, SlotScope, SlotWrite, UseKind
 from torchstray.lint.flow.values import is_none
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.strays import Harm, StaticStray, StrayKind, harm_of, later_stores
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, wording
+from torchstray.rules.names import FORWARD_PASSES
 
 _ASKS_THE_CACHE = re.compile(r"\bis None|\bnot in\b")
 _RESETS_STATE = re.compile(r"_?reset(?:_(?:hidden|states?|hidden_states?|memory))?")
@@ -39,8 +39,7 @@ def _derived(stray: StaticStray) -> Iterator[Diagnostic]:
             stray,
             Harm(Severity.WARNING if refreshed else Severity.ERROR, uses[0].site),
             f"`{stray.name}` is computed once from a parameter, and follows neither training nor a move",
-            detail="It also keeps the graph that made it, so a second `backward()` may fail.",
-            help=f"@property\ndef {stray.attribute}(self):\n    return {quoted(stray.expression)}",
+            detail=wording.DERIVED.format(source="a parameter"),
         )
 
 
@@ -52,8 +51,7 @@ def _memoised(stray: StaticStray) -> Iterator[Diagnostic]:
             stray,
             Harm(Severity.WARNING, harm.site),
             f"`{stray.name}` is memoised, so it returns its first tensor after a move",
-            detail="The device is not part of the key. Nor are the weights, if the result depends on them.",
-            help=f"def {stray.name}(..., device):  # take the device as an argument, or drop the memoiser",
+            detail=wording.MEMOISED,
         )
 
 
@@ -100,15 +98,10 @@ def _cached(stray: StaticStray) -> Iterator[Diagnostic]:
     harm = harm_of([use for use in uses if use.kind is not UseKind.PASSED or use.entry in FORWARD_PASSES])
     if harm.severity is Severity.NOTE or all(data.dims == 0 for data in stray.tensors):
         return
-    name = stray.attribute
     yield blame(
         Rule.STALE_CACHE,
         stray,
         Harm(Severity.WARNING, harm.site),
         f"`{stray.name}` is kept from one call to the next, and misses a move in between",
-        detail="It is made on the device of an earlier call, and nothing rebuilds it when that changes.",
-        help=f'self.register_buffer("{name}", None, persistent=False)  # in __init__'
-        if stray.is_direct
-        else "key = (..., x.device)  # rebuild it when the device differs",
         fix=attempt(as_buffer, stray) if stray.is_direct else None,
     )

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
-from torchstray.lint.flow.frame import MOVERS
 from torchstray.lint.flow.trace import SlotScope, UseKind
 from torchstray.lint.rules.bypassed_to import is_only_a_root
 from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies
+from torchstray.rules.names import MOVES
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -23,7 +23,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             for use in remembered.uses
             if use.kind is UseKind.MIXED and use.value and not use.value.conditional
         ]
-        if not (built and mixes and instance.cls.is_module) or updaters - MOVERS:
+        if not (built and mixes and instance.cls.is_module) or updaters.difference(MOVES):
             continue
         if updaters and is_only_a_root(instance.cls, context.trace):
             continue
@@ -33,9 +33,9 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             Severity.WARNING,
             built[0].site,
             f"`{slot.name}` keeps the device that {owner} was built with, wherever it moves",
-            detail="Tensors are sent there, and then meet the model's own. That works until the next move."
+            detail=Rule.STALE_DEVICE.explanation
             + (" The move of a parent does not call the override that updates it." if updaters else ""),
-            help=f"@property\ndef {slot.name}(self):\n    return next(self.parameters()).device",
+            help=remedies.device_property(slot.name),
             path=f"{owner}.{slot.name}",
             used_at=mixes[0].site,
         )

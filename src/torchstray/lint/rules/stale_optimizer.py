@@ -7,7 +7,7 @@ from torchstray.lint.flow.trace import Step
 from torchstray.lint.flow.values import Optimizer
 from torchstray.lint.rules.context import RuleContext
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies, wording
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -42,8 +42,7 @@ def _replaced(steps: list[Step]) -> Iterator[Diagnostic]:
                 Severity.ERROR,
                 step.site,
                 "this layer is put into the model after the optimizer was built, so it never trains",
-                detail="An optimizer keeps the parameters that it was given, and never looks for others.",
-                help="optimizer = type(optimizer)(model.parameters(), **optimizer.defaults)",
+                help=remedies.REBUILD_OPTIMIZER,
             )
 
 
@@ -54,8 +53,8 @@ def _built_too_early(built: Step, steps: list[Step]) -> Iterator[Diagnostic]:
             Severity.WARNING,
             built.site,
             "the optimizer is built before the model moves, so on XLA it never trains",
-            detail="A move to XLA puts new Parameters into the model, and the optimizer keeps the old.",
-            help="model.to(device)  # before this line",
+            detail=wording.MOVE_REPLACES_PARAMETERS,
+            help=remedies.REBUILD_OPTIMIZER,
             used_at=move.site,
         )
 
@@ -69,7 +68,7 @@ def _loaded_too_early(steps: list[Step], optimizer: Optimizer) -> Iterator[Diagn
             Severity.WARNING,
             loads[0].site,
             "the optimizer's state is loaded before the model moves, so it stays on the CPU",
-            detail="`load_state_dict` puts the state where the parameters are at that moment.",
-            help="model.to(device)  # before this line",
+            detail=wording.OPTIMIZER_STATE,
+            help=remedies.RELOAD_OPTIMIZER,
             used_at=steps[move].site,
         )

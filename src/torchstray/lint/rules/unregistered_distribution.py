@@ -13,7 +13,7 @@ from torchstray.lint.flow.values import Data, Grad, Value, is_number
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, wording
 
 _POSITIONAL_NAMES = {
     **dict.fromkeys(
@@ -31,25 +31,18 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.DISTRIBUTION):
         if stray.mover or stray.is_carried:
             continue
-        harm, detail = stray.harm(), "A distribution is not a module, so a move cannot reach its tensors."
+        harm, detail = stray.harm(), Rule.UNREGISTERED_DISTRIBUTION.explanation
         if any(data.grad is Grad.DERIVED for data in stray.tensors) and stray.slot.readers:
             harm = Harm(Severity.ERROR, harm.site)
-            detail += " This one is computed once from a parameter, so it also ignores all training."
-        name = stray.attribute
+            detail += " " + wording.DERIVED.format(source="a parameter")
         yield blame(
             Rule.UNREGISTERED_DISTRIBUTION,
             stray,
             harm,
             f"the tensors inside `{stray.name}` stay behind when {stray.owner or 'the model'} moves",
             detail=detail,
-            help=f"@property\ndef {name}(self):  # built from parameters and buffers at each use\n"
-            f"    return {_callee(stray)}(self.{name}_loc, ...)",
             fix=attempt(_as_property, stray, context.trace),
         )
-
-
-def _callee(stray: StaticStray) -> str:
-    return ast.unparse(stray.expression.func) if isinstance(stray.expression, ast.Call) else "Normal"
 
 
 def _as_property(stray: StaticStray, trace: Trace) -> Fix:

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, Fix, quoted
+from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.fixes.wrapping import wrap_containers
 from torchstray.lint.flow.contents import family
@@ -14,6 +14,7 @@ from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
+from torchstray.rules.names import is_stochastic_layer
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -27,8 +28,6 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             stray,
             harm,
             f"`{stray.name}` keeps {stray.layers[0].name} in {stray.place}, hidden from {owner}",
-            detail="A layer that is not a child is not moved, trained, saved, or switched by `eval()`.",
-            help=_remedy(stray),
             fix=attempt(_fix, stray),
         )
 
@@ -36,7 +35,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
 def _harm(stray: StaticStray, trace: Trace) -> Harm | None:
     layers = [layer for layer in stray.layers if not layer.escaped]
     states = {has_state(layer, trace) for layer in layers}
-    switched = any("Dropout" in part.name for layer in layers for part in family(layer))
+    switched = any(is_stochastic_layer(part.name) for layer in layers for part in family(layer))
     if (states <= {False} and not switched) or _is_given_on(stray):
         return None
     slot = stray.slot
@@ -60,13 +59,6 @@ def _is_hidden_on_purpose(stray: StaticStray, called: bool) -> bool:
     if type(value) is Container and value.exact and len(value.items) == 1 and value.nodes:
         return foreign or not called or stray.layers[0].moved
     return foreign and not called
-
-
-def _remedy(stray: StaticStray) -> str:
-    value, name = stray.store.value, stray.attribute
-    if type(value) is not Container or value.kind == "record":
-        return f"self.{name}_module = {stray.layers[0].name}(...)  # keep the layer itself in an attribute"
-    return f"self.{name} = nn.Module{'Dict' if value.kind == 'dict' else 'List'}({quoted(stray.expression)})"
 
 
 def _wrap_inner(container: Container, own_nodes: set[ast.AST], rewrite: Rewrite) -> None:

@@ -3,15 +3,15 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose, quoted
+from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.fixes.wrapping import wrap_containers
-from torchstray.lint.flow.values import Container, Data, Grad, Instance, MemberKind, is_none
+from torchstray.lint.flow.values import Data, Grad, Instance, MemberKind, is_none
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.strays import Harm, StaticStray, StrayKind
 from torchstray.report.finding import Severity
-from torchstray.rules import Rule
+from torchstray.rules import Rule, wording
 
 STARTS_TO_TRAIN = "The fix is unsafe: the tensor starts to train, and adds a key to `state_dict()`."
 
@@ -29,8 +29,6 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             stray,
             harm_of_untrained(stray),
             f"`{stray.name}` {what}",
-            detail="It is not in `parameters()`, so it is not moved, trained or saved with the model.",
-            help=remedy(stray, quoted(stray.expression)),
             fix=attempt(_as_parameter if stray.is_direct else as_parameter_container, stray),
         )
 
@@ -46,7 +44,7 @@ def _trainable_buffers(instance: Instance) -> Iterator[Diagnostic]:
                     Severity.WARNING,
                     store.site,
                     f"`{slot.name}` needs gradients, but is a buffer",
-                    detail="It is saved and moved, but it is not in `parameters()`, so it is never trained.",
+                    detail=wording.TRAINABLE_BUFFER,
                     help=f"self.{slot.name} = nn.Parameter(...)  # or no gradients, for a constant",
                     path=f"{instance.cls.name}.{slot.name}",
                 )
@@ -59,13 +57,6 @@ def harm_of_untrained(stray: StaticStray) -> Harm:
     if any(data.storage and data.storage.optimized for data in stray.tensors):
         return Harm(min(stray.harm().severity, Severity.WARNING, key=lambda each: each.rank), site)
     return Harm(Severity.ERROR if site else Severity.WARNING if slot.readers else Severity.NOTE, site)
-
-
-def remedy(stray: StaticStray, expression: str) -> str:
-    value = stray.store.value
-    holder = "" if type(value) is not Container else "Dict" if value.kind == "dict" else "List"
-    direct = stray.is_direct or holder
-    return f"self.{stray.attribute} = nn.Parameter{holder}({expression if direct else '...'})"
 
 
 def assigned_values(stray: StaticStray) -> list[ast.expr]:

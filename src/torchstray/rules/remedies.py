@@ -1,0 +1,103 @@
+"""The `help` of the faults that are not in an attribute. `stray_remedies` has the others."""
+
+import ast
+import copy
+import re
+from collections.abc import Sequence
+
+_MOST_QUOTED = 200
+_TAKES_NO_DEVICE = re.compile(r"[A-Z]|from|type$|r?sample")
+
+REPAIR = "torchstray.repair(model)  # before the move"
+REBUILD_OPTIMIZER = "optimizer = Optimizer(model.parameters(), ...)  # build it after the model's last change"
+RELOAD_OPTIMIZER = (
+    "optimizer.load_state_dict(optimizer.state_dict())  # after the move: it follows the parameters"
+)
+
+
+def move_at_use(name: str, *, is_tensor: bool) -> str:
+    """For a global, a default argument or anything else that no module holds."""
+    moved = f"{name}.to(x.device)" if is_tensor else f"torchstray.move({name}, x.device)"
+    return f"{moved}  # where it is used, or register it in a module"
+
+
+def register_layer(variable: str) -> str:
+    return f"self.{variable.lower()} = {variable}  # in __init__"
+
+
+def key_by_device(function: str) -> str:
+    return f"def {function}(..., device):  # without the cache, or with the device among its arguments"
+
+
+def device_property(name: str) -> str:
+    return f"@property\ndef {name}(self):\n    return next(self.parameters()).device"
+
+
+def call_super(method: str) -> str:
+    return f"def {method}(self, *args, **kwargs):\n    super().{method}(*args, **kwargs)\n    ..."
+
+
+def compute_again(target: str) -> str:
+    return f"{target} = ...  # compute it again, once the model has left meta"
+
+
+def tie_again(follower: str, source: str) -> str:
+    return f"{follower} = {source}  # after the move, and before the optimizer is built"
+
+
+def view_at_use(follower: str, source: str) -> str:
+    """For a tie to a part of a tensor, which no assignment can keep."""
+    return f"{source}  # slice or transpose this at each use, and drop `{follower}`"
+
+
+def build_in_constructor(code: ast.AST | None) -> str:
+    """For the layer that `code` builds during a call."""
+    calls = (node for node in (ast.walk(code) if code else ()) if isinstance(node, ast.Call))
+    layer = next((ast.unparse(call) for call in calls if called_name(call)[:1].isupper()), "...")
+    return f"self.layer = {layer}  # in __init__; then call self.layer(...) here"
+
+
+def with_device(call: ast.Call, device: str) -> str:
+    """A call that makes a tensor, told where to make it."""
+    name = called_name(call)
+    is_drawn_by_generator = any(each.arg == "generator" for each in call.keywords)
+    if _TAKES_NO_DEVICE.match(name) or is_drawn_by_generator:
+        return f"{quoted(call)}.to({device})"
+    call = copy.copy(call)
+    call.keywords = [each for each in call.keywords if each.arg != "device"]
+    call.keywords.append(ast.keyword("device", ast.Name(device)))
+    return quoted(call, f"{ast.unparse(call.func)}(..., device={device})")
+
+
+def keep_result(name: str, call: ast.Call, scopes: Sequence[ast.AST], *, is_parameter: bool) -> str:
+    """For a move of `name` that is thrown away. `scopes` are the statements around it, innermost last."""
+    move = ast.unparse(call)
+    for scope in reversed(scopes):
+        if isinstance(scope, ast.For) and ast.unparse(scope.target) == name:
+            items = ast.unparse(scope.iter)
+            if isinstance(scope.iter, ast.Name):
+                return f"{items} = [{move} for {name} in {items}]  # instead of the loop"
+            if items.endswith(".parameters()"):
+                return (
+                    f"{items.removesuffix('.parameters()')}{move.removeprefix(name)}  # instead of the loop"
+                )
+    match scopes[-1]:
+        case ast.Assign():
+            return f"{name} = {move}  # and then return it, or store it where `{name}` came from"
+        case ast.Expr(ast.ListComp(generators=[loop]) as moved):
+            return f"{ast.unparse(loop.iter)} = {ast.unparse(moved)}"
+        case ast.Expr(ast.Tuple(parts) as moved):
+            names = (ast.unparse(part).rpartition("(")[0].rpartition(".")[0] for part in parts)
+            return f"{', '.join(names)} = {ast.unparse(moved)}"
+    return f"{name}{'.data' * is_parameter} = {move}"
+
+
+def quoted(node: ast.expr | None, otherwise: str = "...") -> str:
+    """An expression on one line. A very long one is left for the reader to keep."""
+    text = ast.unparse(node) if node else otherwise
+    return text if len(text) <= _MOST_QUOTED else otherwise
+
+
+def called_name(call: ast.Call) -> str:
+    """`Linear`, for `nn.Linear(4, 4)`."""
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
