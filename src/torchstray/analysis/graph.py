@@ -45,7 +45,7 @@ def is_result_of_a_move(tensor: Tensor) -> bool:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    """A view from `split` or `chunk` has no place in a graph once its base was changed, as by a step."""
+    """Whether `grad_fn` can be read, which it cannot for a `split` of what was changed since."""
     try:
         _ = tensor.grad_fn
     except RuntimeError:

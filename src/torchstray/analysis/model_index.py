@@ -17,7 +17,7 @@ from torchstray.state.walk import Walk, is_state
 
 
 class ModelIndex:
-    """It holds the model's tensors, so it must not outlive the call that made it."""
+    """A model's tensors and modules, by path and by memory. It keeps them alive, so drop it soon."""
 
     def __init__(self, root: object) -> None:
         self.root = root

@@ -26,7 +26,7 @@ _FROM_DATA = frozenset({"from_numpy", "frombuffer", "from_file", "from_dlpack", 
 
 
 class ProvenanceTracker(Observer):
-    """Keeps the histories."""
+    """Records in each tensor's `History` what happens to it."""
 
     def __init__(self) -> None:
         self.moves = 0
@@ -85,7 +85,7 @@ class ProvenanceTracker(Observer):
 
 
 def _is_initialising() -> bool:
-    """Some initialisers, such as `orthogonal_`, work their values out aside and then copy them in."""
+    """Whether `nn.init` is running: `orthogonal_` works its values out aside, and copies them in."""
     return any(frame.f_code.co_filename == nn.init.__file__ for frame in frames())
 
 

@@ -44,7 +44,7 @@ class View:
 
     @classmethod
     def of(cls, part: Tensor, whole: Tensor) -> "View | None":
-        """For two tensors that overlap."""
+        """Where `part` lies in `whole`, which it overlaps."""
         with disable_torch_function():
             if whole.layout != torch.strided or whole.is_nested or part.dtype != whole.dtype:
                 return None
@@ -76,7 +76,7 @@ def are_alike(first: Tensor, second: Tensor) -> bool:
 
 
 def equal_values(first: Tensor, second: Tensor) -> bool | None:
-    """None where they cannot be compared: other shapes, or no data on the CPU."""
+    """Whether two tensors are equal. None if their shapes differ, or their values cannot be read."""
     with disable_torch_function(), torch.no_grad():
         if (
             first.shape != second.shape

@@ -17,7 +17,7 @@ _LONGEST_PROBE = 2
 
 
 def tree_of(file: str) -> ast.Module | None:
-    """Through `linecache`, which also knows notebook cells."""
+    """Parse a file, or a notebook's cell, which `linecache` also knows."""
     return _parse("".join(linecache.getlines(file)))
 
 
@@ -183,7 +183,7 @@ def _unread_move(statement: ast.stmt, scope: ast.AST) -> ast.Call | None:
 
 
 def _ends_unread(name: str, statement: ast.stmt, scope: ast.AST) -> bool:
-    """As a loop's variable or a function's argument does: the list or the caller still has the old tensor."""
+    """Whether a loop's variable or an argument is not read again, so its source keeps the old tensor."""
     if not isinstance(scope, ast.For | Function):
         return False
     later = (node for other in scope.body if other.lineno > statement.lineno for node in ast.walk(other))

@@ -52,7 +52,7 @@ def is_installed(file: str) -> bool:
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """Innermost first, and without our own: a list that holds its own frame keeps the whole stack alive."""
+    """The stack, innermost first. Our frames are left out: a list that holds its own frame leaks."""
     frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         if not is_ours(frame.f_code.co_filename):
@@ -111,7 +111,7 @@ def receivers(stack: list[FrameType], kind: type[T]) -> list[T]:
 
 
 def current_phase() -> Phase:
-    """Read from code objects alone, since this runs for every tensor that is made on the CPU."""
+    """What the program is doing now. It reads code objects alone, since it runs for each new tensor."""
     constructing = in_method = False
     for frame in frames():
         code = frame.f_code

@@ -46,7 +46,7 @@ class Stray:
 
 
 def find_strays(model: ModelIndex) -> list[Stray]:
-    """Whatever device they are on: this reads the model's structure alone."""
+    """All that the model holds and has not registered, on whatever device."""
     groups: dict[Reference, list[Reference]] = {}
     for reference in model.tensors:
         if not reference.registered:
@@ -57,7 +57,7 @@ def find_strays(model: ModelIndex) -> list[Stray]:
 
 
 def buffers_in_a_graph(model: ModelIndex) -> Iterator[Stray]:
-    """A move carries a buffer, but no optimizer trains it, nor does it follow a weight it came from."""
+    """The buffers that need gradients: no optimizer trains them, and they follow no weight."""
     with disable_torch_function():
         buffers = [h for h in model.registered if h.slot is ReferenceKind.BUFFER and h.value.requires_grad]
     for reference in buffers:
@@ -130,7 +130,7 @@ def _made_by_a_call(tensor: Tensor) -> bool:
 
 
 def _leaves(tensors: list[Tensor], was_computed: bool) -> list[Tensor]:
-    """A stored activation or input needs gradients too, and is nothing that anyone meant to train."""
+    """The trainable leaves behind these tensors. A stored activation or input has none."""
     wanted = [tensor for tensor in tensors if not was_computed or isinstance(tensor, nn.Parameter)]
     with disable_torch_function():
         wanted = [tensor for tensor in wanted if tensor.requires_grad]
@@ -177,7 +177,7 @@ def _rule(
 
 
 def rule_for_holder(subject: object) -> Rule:
-    """For a subject that is no tensor itself."""
+    """The rule for a stray that is a layer or a distribution."""
     return Rule.UNREGISTERED_MODULE if isinstance(subject, nn.Module) else Rule.UNREGISTERED_DISTRIBUTION
 
 

@@ -72,7 +72,7 @@ def format_location(location: Location | None) -> str:
 
 
 def describe_change(change: str, site: Location | None) -> str:
-    """Such as "the move at train.py:27"."""
+    """Words for a change and its place, such as "the move at train.py:27"."""
     return f"the {change} at {format_location(site)}" if site else f"the {change}"
 
 

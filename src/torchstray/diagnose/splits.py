@@ -64,7 +64,7 @@ def shared_pairs(model: ModelIndex) -> list[SharedPair]:
 def split_finding(
     model: ModelIndex, pair: SharedPair, move: str, moved_at: Location | None = None
 ) -> Finding | None:
-    """For a pair that `move` separates. `move` is words such as "the move at train.py:27"."""
+    """The finding for a pair that `move` separates, which is words such as "the move at a.py:27"."""
     ends = pair.ends(model)
     if ends is None:
         return None
@@ -91,7 +91,7 @@ def split_finding(
 
 
 def _is_never_used(stray: Stray, moved_at: Location | None) -> bool:
-    """As when a module keeps the tensor that it made a Parameter from."""
+    """Whether only the constructor reads it, like the tensor that a Parameter was made from."""
     name, origin = str(stray.subject.attribute.key), stray.origin
     if not (origin.is_own and origin.store and origin.store.chain == (name,)):
         return False

@@ -48,7 +48,7 @@ class UnoptimizedPart:
 def unoptimized_parts(
     model: ModelIndex, with_grad: Collection[int], held: Collection[int]
 ) -> Iterator[UnoptimizedPart]:
-    """`with_grad` and `held` are the ids of the tensors that got gradients, and of those in optimizers."""
+    """The parts that no optimizer holds. `with_grad` and `held` are ids of tensors."""
     parameters = [reference for reference in model.registered if reference.slot is ReferenceKind.PARAMETER]
     loose = [
         reference
@@ -66,7 +66,7 @@ def unoptimized_parts(
 
 
 def untrained(unoptimized: UnoptimizedPart, is_initial: bool, optimizer: Location | None) -> Finding:
-    """It is normal to leave loaded weights alone, as in fine-tuning or a perceptual loss."""
+    """The finding for such a part. It is a note for loaded weights, which fine-tuning leaves alone."""
     target = as_code("model", unoptimized.part.path)
     weights = f"[{target}]" if isinstance(unoptimized.part.value, Tensor) else f"{target}.parameters()"
     freeze = f"{target}.requires_grad_(False)"

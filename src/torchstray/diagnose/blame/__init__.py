@@ -86,7 +86,7 @@ def explain(context: MismatchContext) -> list[Finding]:
 
 
 def _is_probing(stack: list[FrameType], error: Exception) -> bool:
-    """A `try` around the call of a whole layer is there for other failures, such as running out of memory."""
+    """Whether the program expects this error. A `try` around a whole layer is for other failures."""
     for frame in stack:
         if frame.f_code is CALL_CODE:
             break

@@ -82,7 +82,7 @@ def _with_device(creation: Creation) -> str:
 
 
 def _device_in(function: Function) -> str:
-    """That of the first argument that is used like a tensor, or else that of the module."""
+    """Code for the device of the first argument that is used like a tensor, or else of the module."""
     arguments = [each.arg for each in function.args.args]
     dotted = {
         getattr(node.value, "id", None) for node in ast.walk(function) if isinstance(node, ast.Attribute)
@@ -94,7 +94,7 @@ def _device_in(function: Function) -> str:
 
 
 def stale_device(context: MismatchContext, site: Location | None) -> Finding | None:
-    """A running module that remembers the old device, in a function that reads it."""
+    """Blame a running module that remembers the old device, in a function that reads it."""
     for module, name, origin in _attributes_read(
         context, site, lambda value: _names_device(value, context.source)
     ):
@@ -125,7 +125,7 @@ def blame_generator(context: MismatchContext) -> Finding:
 
 
 def blame_outsiders(context: MismatchContext) -> Iterator[Finding]:
-    """A tensor in what a module refers to without owning it, such as a replay buffer or a trainer."""
+    """Blame a tensor in what a module refers to without owning it, such as a replay buffer."""
     for module, name, origin in _attributes_read(
         context, context.used_at, lambda value: type(value) not in ATOMS
     ):

@@ -14,7 +14,7 @@ _OWN_GPU = 'torch.cuda.set_device(local_rank)  # first of all; from then on, "cu
 
 
 def blame_shared_gpu(context: MismatchContext) -> Iterator[Finding]:
-    """Whatever holds the tensor, the fault is in the choice of its GPU."""
+    """Blame the choice of a rank's GPU, whatever holds the tensor."""
     mismatch = context.mismatch
     if not isinstance(mismatch, CollectiveMismatch) or context.source.type == "cpu":
         return
@@ -36,7 +36,7 @@ def blame_shared_gpu(context: MismatchContext) -> Iterator[Finding]:
 
 
 def blame_host_tensor(context: MismatchContext) -> Iterator[Finding]:
-    """One that no model holds, such as a metric that was made for the collective."""
+    """Blame a CPU tensor that no model holds, such as a metric that was made for the collective."""
     if not isinstance(context.mismatch, CollectiveMismatch):
         return
     name = _variable(context)

@@ -59,11 +59,11 @@ class MismatchContext:
         return self.target.type == "cpu" and self.source.type != "meta"
 
     def candidates(self) -> Iterator[Memory]:
-        """Nearest first. One that is cleared meanwhile is left out."""
+        """The memory that is still unexplained, nearest to the failing call first."""
         return (memory for memory in list(self._candidates.values()) if id(memory) in self._candidates)
 
     def close(self, memory: Memory) -> None:
-        """This one is explained, and with it all that it came from and all that came of it."""
+        """Mark it as explained, with all that it came from and all that came of it."""
         history = history_for(memory)
         derived = [
             other
@@ -75,7 +75,7 @@ class MismatchContext:
         self.creations = [creation for creation in self.creations if creation not in history.creations]
 
     def forget(self, memory: Memory) -> None:
-        """This one is explained, but not what it came from."""
+        """Mark it as explained, but not what it came from."""
         del self._candidates[id(memory)]
 
     def error(self, location: Location | None, **fields: Any) -> Finding:
@@ -92,16 +92,16 @@ class MismatchContext:
 
     @cached_property
     def user_frames(self) -> list[FrameType]:
-        """Outermost first."""
+        """The frames outside torch, outermost first."""
         return [frame for frame in reversed(self.stack) if not is_internal(frame.f_code.co_filename)]
 
     @cached_property
     def running_modules(self) -> list[nn.Module]:
-        """Outermost first."""
+        """The frames outside torch, outermost first."""
         return receivers(self.stack, nn.Module)
 
     def models(self) -> Iterator[ModelIndex]:
-        """Whole models first, since they give the longest paths. Then what only the stack knows of."""
+        """The models to search: whole ones, which give the longest paths, then those on the stack."""
         running = self.running_modules
         models = self.live_objects.models()
         is_running = {id(module) for module in running}
@@ -115,7 +115,7 @@ class MismatchContext:
 
 
 def _lowest_gpu_is_wrong(mismatch: Mismatch) -> Mismatch:
-    """Between two GPUs, the device only says which came first. Tensors land on cuda:0 by accident."""
+    """Between two GPUs, take the lower for the wrong one: tensors land on cuda:0 by accident."""
     misplaced = next((each.device for each in mismatch.misplaced), mismatch.device)
     if misplaced.type != mismatch.device.type or (misplaced.index or 0) <= (mismatch.device.index or 0):
         return mismatch

@@ -79,7 +79,7 @@ def blame_models(context: MismatchContext) -> Iterator[Finding]:
 
 
 def blame_left_on_device(context: MismatchContext) -> list[Finding]:
-    """After `model.cpu()` the weights and the inputs are right to be there, and a stray is wrong."""
+    """Blame the strays that stayed on the device when their model moved back to the CPU."""
     model = next(context.models(), None) if context.running_modules and context.source.type == "cpu" else None
     if model is None or context.moves.last_of(model.root) is None:
         return []
@@ -98,7 +98,7 @@ def blame_left_on_device(context: MismatchContext) -> list[Finding]:
 
 
 def _is_passing_through(model: ModelIndex, reference: Reference) -> bool:
-    """An input that `forward` also keeps in an attribute is still the caller's to move."""
+    """Whether it is an input that `forward` also keeps, and so still the caller's to move."""
     creations = history_of(reference.value).creations
     came_from_outside = bool(creations) and all(creation.phase is Phase.OUTSIDE for creation in creations)
     return came_from_outside and not reference.registered and model.origins.of(reference).is_cache
@@ -133,7 +133,7 @@ def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Ref
 
 
 def _blame_registered(context: MismatchContext, model: ModelIndex, reference: Reference) -> Finding:
-    """A move would have carried it, so there was none, or it came too early, or it was cut short."""
+    """Blame the move that would have carried it: it is missing, came too early, or was cut short."""
     if bypass := bypassing_override(model, reference, f"stayed on {context.source}", **context.evidence):
         return bypass
     moved = {

@@ -42,7 +42,7 @@ def blame_variables(context: MismatchContext) -> Iterator[Finding]:
 
 
 def _searches(context: MismatchContext) -> Iterator[tuple[FrameType, list[str]]]:
-    """An input as its caller names it, then what the model's code captures, and only then the rest."""
+    """Where to look, in order: the caller's inputs, what the model's code captures, and the rest."""
     own = [frame for frame in context.user_frames if not is_installed(frame.f_code.co_filename)]
     for frame in own:
         if not _is_in_a_call(context, frame):
@@ -81,7 +81,7 @@ def _blame_variable(
 
 
 def _parts_named_in(frame: FrameType, value: object) -> object:
-    """The walk enters no class or imported module, and the code says which of their names it reads."""
+    """What the frame reads of a class or an imported module, which the walk does not enter."""
     if not issubclass(type(value), type | ModuleType):
         return value
     read = {name: held for name in frame.f_code.co_names if (held := vars(value).get(name)) is not None}
@@ -89,7 +89,7 @@ def _parts_named_in(frame: FrameType, value: object) -> object:
 
 
 def _definition(name: str, value: object, reference: Reference, here: Location) -> Location | None:
-    """For a tensor that is older than the simulation, which has only the source to go by."""
+    """The line that defines a tensor older than the simulation, going by the source alone."""
     attribute = next(
         (str(step.key) for step in reference.lineage() if step.parent and not step.parent.parent), ""
     )
@@ -132,7 +132,7 @@ def _captured(context: MismatchContext, path: str, location: Location | None, su
 def _never_moved(
     context: MismatchContext, path: str, location: Location | None, holder: str | None = None
 ) -> Finding:
-    """`holder` is the variable of an object that has the tensor in an attribute."""
+    """The finding for an input. `holder` names the object that has it in an attribute."""
     is_whole = holder not in (None, "self")
     missed = "what other objects hold" if holder else "its inputs and targets"
     return context.error(
@@ -176,7 +176,7 @@ def variable_for(context: MismatchContext, value: object) -> str | None:
 
 
 def blame_captured_layer(context: MismatchContext, layer: nn.Module) -> Finding | None:
-    """One that a module calls through a global or a closure."""
+    """Blame a layer that a module calls through a global or a closure."""
     for frame in context.user_frames:
         variables = frame.f_globals | variables_of(frame)
         for name in names_read_at(here := location_of(frame)):
