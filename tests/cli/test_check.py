@@ -182,3 +182,22 @@ def test_imports_neither_torch_nor_the_code():
     assert "torchstray.lint.runner" in names
     assert not names & {"torch", "model"}
     assert not Path("ran").exists()
+
+
+def test_baseline_keeps_the_entries_of_a_file_that_cannot_be_read():
+    def accepted():
+        check("--baseline", "b.json", "--write-baseline")
+        return json.loads(Path("b.json").read_text())["entries"]
+
+    before = accepted()
+    write("model.py", MODEL + "def f(:")
+    assert accepted() == before != []
+    write("model.py", FIXED)
+    assert accepted() == []
+
+
+@pytest.mark.parametrize("pattern", ["run_[a-Z]*", "[[:digit:]]x", "a\\", "!", "[", "[!]", "\0"])
+def test_odd_gitignore_line_leaves_the_others_in_force(pattern):
+    write(".gitignore", f"{pattern}\nbuild/\n")
+    write("build/model.py")
+    assert "Checked 1 file." in check().stdout

@@ -1,5 +1,6 @@
 """The same source, saved in other ways, gives the same result. What cannot be read says why."""
 
+import ast
 import codecs
 
 import pytest
@@ -77,12 +78,17 @@ def test_file_that_changed_since_it_was_checked_is_not_fixed(lint):
     assert "changed while it was checked" in linted.checker.problems[linted.path]
 
 
-def test_failed_write_leaves_the_file_and_no_scratch(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(28, "No space left on device")
+@pytest.mark.parametrize("row", ["1.5e-3,", "(1, [-2, None]),\n", "{'é': \"a, ]\", 'b': b''},  # (\n"])
+def test_long_table_is_not_parsed_and_the_rest_of_its_line_is_fixed(row, lint):
+    text = MODEL.replace('"é"', f"[{row * 25_000}]")
+    assert sum(1 for _ in ast.walk(source.Source("model.py", text).parse())) < 200
+    assert lint(text.encode()).fixed().decode() == lint(MODEL).fixed().decode().replace(
+        '"é"', f"[{row * 25_000}]"
+    )
 
-    (file := tmp_path / "model.py").write_text("old")
-    monkeypatch.setattr(source.shutil, "copymode", full)
-    with pytest.raises(OSError, match="No space"):
-        source.replace_file(file, b"new")
-    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("model.py", "old")]
+
+def test_long_table_with_code_in_it_is_read():
+    tree = source.Source("table.py", f"x = [{'1, ' * 25_000}f(2)]").parse()
+    assert len(tree.body[0].value.elts) == 25_001
+    with pytest.raises(source.UnusableFileError, match="500,000 commas"):
+        source.Source("table.py", f"x = [{'a,' * 500_001}]").parse()

@@ -54,12 +54,11 @@ def test_writing_keeps_what_other_commands_and_unselected_rules_accepted(file, f
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(file, project, monkeypatch):
-    def fill_the_disk(path, *_):
-        path.write_bytes(b"{")
+    def fill_the_disk(*_):
         raise OSError(28, "No space left on device")
 
     before = set(project.iterdir())
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    monkeypatch.setattr("shutil.copystat", fill_the_disk)
     with pytest.raises(SettingError, match="No space left"):
         load_baseline(file, "check").write()
     assert file.read_bytes() == VERSION_1.read_bytes()

@@ -11,13 +11,14 @@ import click
 
 from torchstray.cli.options import Reporting, reporting_options
 from torchstray.lint.files.discovery import Discovery, discover
-from torchstray.lint.files.source import UnusableFileError, replace_file
+from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.runner import Checker, available_cores
 from torchstray.report.finding import Finding, FixSafety, Severity
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
 from torchstray.report.wording import counted, printable
+from torchstray.report.writing import replace_file
 
 _FILES_WORTH_A_BAR = 50
 
@@ -137,6 +138,9 @@ def _tally(checker: Checker) -> str:
 
 def _publish(checker: Checker, found: Discovery, reporting: Reporting) -> int:
     unchecked = checker.unchecked
+    if reporting.baseline:
+        unread = [*checker.problems, *found.problems]
+        reporting = replace(reporting, baseline=reporting.baseline.keeping(unread))
     summary = f"Checked {counted(len(found.files) - len(unchecked), 'file')}."
     summary += f" Fixed {_tally(checker)}." if checker.fixed else ""
     caveats = (f"{counted(len(unchecked), 'file')} could not be checked.",) if unchecked else ()

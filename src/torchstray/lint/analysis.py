@@ -28,7 +28,7 @@ class Analysis:
     diagnostics: tuple[Diagnostic, ...] = ()
     """They may blame other files: a base class, or a class that this file gives a tensor."""
     problem: str | None = None
-    """Why the file could not be checked."""
+    """Why the file, or a cell of it, could not be checked."""
 
 
 class Analyser:
@@ -63,7 +63,9 @@ def _analyse(path: str, project: Project) -> Analysis:
     try:
         trace = trace_file(project.load(path))
         context = RuleContext(trace, find_strays(trace))
-        return Analysis(path, tuple(each for rule in _RULES for each in rule.check(context)))
+        return Analysis(
+            path, tuple(each for rule in _RULES for each in rule.check(context)), trace.file.source.problem
+        )
     except UnusableFileError as error:
         return Analysis(path, problem=str(error))
     except RecursionError:

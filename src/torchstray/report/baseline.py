@@ -2,15 +2,15 @@
 
 import json
 import os
-import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 from torchstray.report.choices import SettingError
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.sources import Sources
+from torchstray.report.writing import replace_file
 
 VERSION = 1
 _KEY = "torchstray-baseline"
@@ -37,6 +37,11 @@ class Baseline:
     file: Path
     command: str
     entries: Counter[Entry]
+    unread: frozenset[Path] = frozenset()
+    """The files and folders that the command could not read in full. Their entries are never dropped."""
+
+    def keeping(self, unread: Iterable[str]) -> "Baseline":
+        return replace(self, unread=frozenset(map(Path, unread)))
 
     def new(self, findings: Iterable[Finding], sources: Sources) -> list[Finding]:
         """Those of `findings` that are not accepted. An entry with a count of two accepts only two."""
@@ -55,22 +60,24 @@ class Baseline:
         for entry, count in self.entries.items():
             if entry.command != self.command or entry.rule not in rules:
                 entries[entry] = count
+            elif self.unread and self._is_unread(entry):
+                entries[entry] = max(count, entries[entry])
         return Baseline(self.file, self.command, entries)
 
     def write(self) -> None:
-        """Replace the file in one step, so that an interruption leaves the old one whole."""
         rows = [asdict(entry) | {"count": count} for entry, count in sorted(self.entries.items())]
-        target = self.file.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        content = (json.dumps({_KEY: VERSION, "entries": rows}, indent=2) + "\n").encode()
         try:
-            draft.write_text(json.dumps({_KEY: VERSION, "entries": rows}, indent=2) + "\n", "utf-8")
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+            if self.file.exists():
+                replace_file(self.file, content)
+            else:
+                self.file.write_bytes(content)
         except OSError as error:
             raise SettingError(f"Cannot write the baseline {self.file}: {error.strerror}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+
+    def _is_unread(self, entry: Entry) -> bool:
+        file = Path(os.path.realpath(self.file.parent / entry.file))
+        return not self.unread.isdisjoint([file, *file.parents])
 
     def _entry(self, finding: Finding, sources: Sources) -> Entry:
         file = os.path.relpath(sources.absolute(finding.file), self.file.parent) if finding.file else ""

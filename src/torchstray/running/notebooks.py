@@ -5,10 +5,8 @@ import __future__
 import ast
 import asyncio
 import inspect
-import itertools
 import linecache
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -20,15 +18,11 @@ from types import ModuleType
 
 from torchstray.compat.patching import Patch, patched
 from torchstray.lint.files.notebook import Notebook
-from torchstray.lint.files.source import LINE, UnusableFileError
+from torchstray.lint.files.source import UnusableFileError
 from torchstray.report.finding import Finding, Location
 from torchstray.report.report import Report
-from torchstray.report.sources import Sources
 from torchstray.running.program import Program, UnusableProgramError
 
-# It only measures, and later cells need what its statement does.
-_TIMED = re.compile(r"(\s*(?:[\w., ]+=\s*)?)%time\s+(?=\S)")
-_TIMED_CELL = re.compile(r"\s*%%time\b")
 _MOST_NAMED = 5
 
 
@@ -109,24 +103,15 @@ class NotebookProgram(Program):
             raise UnusableProgramError(f"can't run {self.target!r}: {error}") from None
         if not notebook.text:
             raise UnusableProgramError(f"can't run {self.target!r}: it has no cell of Python code")
-        sources, lines = Sources(), enumerate(LINE.findall(notebook.text), 1)
         return [
-            self._cell(number, [line for _, line in group], sources)
-            for number, group in itertools.groupby(lines, lambda pair: notebook.locate(pair[0]).cell or 0)
+            _Cell(
+                cell.index + 1,
+                f"{self._path}:cell {cell.index + 1}",
+                [line.rstrip("\r\n") + "\n" for line in cell.python.lines],
+                cell.python.skipped,
+            )
+            for cell in notebook.cells
         ]
-
-    def _cell(self, number: int, python: list[str], sources: Sources) -> _Cell:
-        """`python` has the cell's lines with each magic blanked."""
-        lines = [line.rstrip("\r\n") + "\n" for line in python]
-        skipped: list[int] = []
-        for index, written in enumerate(sources.lines(self._path, number)):
-            if written.strip() == lines[index].strip() or _TIMED_CELL.match(written):
-                continue
-            if _TIMED.match(written):
-                lines[index] = _TIMED.sub(r"\1", written, count=1) + "\n"
-            elif lines[index].strip() or not skipped:  # A line that is all blank continues a command.
-                skipped.append(index + 1)
-        return _Cell(number, f"{self._path}:cell {number}", lines, skipped)
 
 
 def _surroundings() -> Iterator[Patch]:

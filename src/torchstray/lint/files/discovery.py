@@ -1,6 +1,8 @@
 """Which files a list of paths stands for."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,16 +38,20 @@ def _patterns(root: Path, lines: Sequence[str]) -> list[_Patterns]:
     def is_valid(line: str) -> bool:
         try:
             GitIgnoreSpec.from_lines([line])
-        except ValueError:  # git skips such a line too.
+        except (ValueError, re.error, RecursionError, OverflowError):  # git matches nothing with it.
             return False
         return True
 
-    return [_Patterns(root, GitIgnoreSpec.from_lines(filter(is_valid, lines)))]
+    with warnings.catch_warnings(action="ignore"):  # `re` warns of patterns such as `[[:digit:]]`.
+        return [_Patterns(root, GitIgnoreSpec.from_lines(filter(is_valid, lines)))]
 
 
 def _gitignore(folder: Path) -> list[_Patterns]:
+    file = folder / ".gitignore"
     try:
-        return _patterns(folder, (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines())
+        return (
+            _patterns(folder, file.read_text("utf-8-sig", "replace").splitlines()) if file.is_file() else []
+        )
     except OSError:
         return []
 

@@ -1,70 +1,86 @@
 """A Jupyter notebook as one Python source, with edits written back to its cells."""
 
-import ast
 import json
 import re
-import warnings
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
 
-from torchstray.lint.files.source import LINE, LINE_END, Edit, Source, UnusableFileError, edited
+from torchstray.lint.files.ipython import PythonCell, as_python, blanked
+from torchstray.lint.files.notebook_json import with_edited_cells
+from torchstray.lint.files.source import LINE_END, Edit, Source, UnusableFileError
 from torchstray.report.finding import Location
-
-_CELL_MAGIC = re.compile(r"\s*%%(\w+)")
-_MAGICS_THAT_RUN_PYTHON = frozenset({"time", "timeit", "capture", "prun", "debug"})
-_ESCAPE = re.compile(
-    r"""[ \t]*(?:
-        [%!?]                                   # %magic, !shell, ?help
-      | [\w., ]+=[ \t]*[%!]                     # files = !ls
-      | [\w.*]+\?\??\s*$                        # name?
-      | (?:pip|conda|cd|ls|pwd|cat|mkdir|rm|cp|mv)[ ]+[\w./~-]   # magics that need no %
-    )""",
-    re.VERBOSE,
-)
 
 
 @dataclass(frozen=True)
-class _CodeCell:
+class Cell:
     index: int
     """Among all the cells of the notebook, from 0."""
-    text: str
+    written: str
+    python: PythonCell
     offset: int
+    """Where it starts in the text of the whole notebook."""
     first_line: int
+
+    def as_written(self, edit: Edit) -> Edit:
+        """An edit of the notebook's text, as an edit of what the cell holds."""
+        starts = list(accumulate(map(len, self.python.lines), initial=self.offset))
+        start, end = (
+            offset
+            - self.offset
+            + sum(n for line, column, n in self.python.cuts if starts[line] + column <= offset)
+            for offset in (edit.start, edit.end)
+        )
+        return Edit(start, end, re.sub(r"\n(?![\r\n])", "\n" + self.python.margin, edit.text))
 
 
 class Notebook(Source):
-    """The code cells, joined. Magics are blanked to the same length, so that offsets hold in the cells."""
+    """The code cells, joined. A cell that cannot be parsed is blank, so that the others are still read."""
 
     def __init__(self, name: str, content: bytes) -> None:
         self._content = content
-        self._cells: list[_CodeCell] = []
+        self.cells: list[Cell] = []
         pieces, offset, line = [], 0, 1
-        for index, text in _code_cells(content):
-            python = _as_python(text) + ("\r\n" if text.endswith("\r") else "\n")
-            self._cells.append(_CodeCell(index, text, offset, line))
-            pieces.append(python)
-            offset += len(python)
-            line += len(LINE_END.findall(python))
+        for index, written in _code_cells(content):
+            python = as_python(written)
+            self.cells.append(Cell(index, written, python, offset, line))
+            text = blanked(python.text) if python.error else python.text
+            pieces.append(text + ("\r\n" if text.endswith("\r") else "\n"))
+            offset += len(pieces[-1])
+            line += len(LINE_END.findall(pieces[-1]))
         super().__init__(name, "".join(pieces))
 
+    @property
+    def problem(self) -> str | None:
+        broken = [(cell.index + 1, error) for cell in self.cells if (error := cell.python.error)]
+        if not broken:
+            return None
+        number, error = broken[0]
+        others = f", and so were {len(broken) - 1} more" if len(broken) > 1 else ""
+        place = Location(self.name, error.lineno or 1, number)
+        return f"{self._cannot_parse(place, error)}. That cell was left out{others}"
+
+    @property
+    def unread(self) -> str:
+        unread = []
+        for cell in self.cells:
+            lines = LINE_END.split(cell.written)
+            skipped = [lines[number - 1] for number in cell.python.skipped]
+            unread += lines if cell.python.error else skipped
+        return "\n".join(unread)
+
     def locate(self, line: int) -> Location:
-        cell = self._cells[bisect_right(self._cells, line, key=lambda cell: cell.first_line) - 1]
+        cell = self.cells[bisect_right(self.cells, line, key=lambda cell: cell.first_line) - 1]
         return Location(self.name, line - cell.first_line + 1, cell.index + 1)
 
     def rewritten(self, edits: Sequence[Edit]) -> bytes:
-        document = json.loads(self._content)
-        for cell in self._cells:
-            own = [
-                Edit(edit.start - cell.offset, edit.end - cell.offset, edit.text)
-                for edit in edits
-                if cell.offset <= edit.start <= cell.offset + len(cell.text)
-            ]
-            if own:
-                entry, text = document["cells"][cell.index], edited(cell.text, own)
-                entry["source"] = text if isinstance(entry["source"], str) else LINE.findall(text)
-        return _dump_like(self._content, document)
+        by_cell = defaultdict(list)
+        for edit in edits:
+            cell = self.cells[bisect_right(self.cells, edit.start, key=lambda cell: cell.offset) - 1]
+            by_cell[cell.index].append(cell.as_written(edit))
+        return with_edited_cells(self._content, by_cell)
 
 
 def _code_cells(content: bytes) -> list[tuple[int, str]]:
@@ -82,57 +98,3 @@ def _code_cells(content: bytes) -> list[tuple[int, str]]:
         return cells if language.lower().startswith("python") else []
     except (AttributeError, KeyError, TypeError) as error:
         raise UnusableFileError("it is not a notebook of format 4, with a list of cells") from error
-
-
-def _as_python(text: str) -> str:
-    lines = LINE.findall(text)
-    magic = _CELL_MAGIC.match(text)
-    if magic and magic[1] not in _MAGICS_THAT_RUN_PYTHON:
-        return re.sub(r"[^\r\n]", " ", text)
-    # A line that starts with % or != may continue an expression, so only the parser can tell a magic.
-    while (number := _first_bad_line("".join(lines))) and number <= len(lines):
-        while number > 1 and lines[number - 2].rstrip().endswith("\\"):
-            number -= 1
-        if not _ESCAPE.match(lines[number - 1]):
-            break
-        _blank_command(lines, number - 1)
-    return "".join(lines)
-
-
-def _first_bad_line(text: str) -> int | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(text)
-    except SyntaxError as error:
-        return error.lineno
-    except (ValueError, RecursionError, MemoryError):
-        pass  # Parsing the whole notebook meets it again, and reports it.
-    return None
-
-
-def _blank_command(lines: list[str], index: int) -> None:
-    """Put a `0`, which keeps a block from being empty, in place of a command and its continuations."""
-    line = lines[index]
-    indent = len(line) - len(line.lstrip(" \t"))
-    lines[index] = line[:indent] + "0" + re.sub(r"[^\r\n]", " ", line[indent + 1 :])
-    while line.rstrip().endswith("\\") and index + 1 < len(lines):
-        index += 1
-        line = lines[index]
-        lines[index] = re.sub(r"[^\r\n]", " ", line)
-
-
-def _dump_like(original: bytes, document: Any) -> bytes:
-    """Serialise with the indent, escaping, line ends and encoding that the file had."""
-    encoding = json.detect_encoding(original)
-    before = original.decode(encoding, "surrogatepass")
-    indent = re.match(r"\s*\{\r?\n([ \t]*)", before)
-    compact = not indent and '": ' not in before[:40]
-    text = json.dumps(
-        document,
-        indent=indent[1] if indent else None,
-        separators=(",", ":") if compact else None,
-        ensure_ascii=before.isascii(),
-    )
-    if "\r\n" in before:
-        text = text.replace("\n", "\r\n")
-    return (text + before[len(before.rstrip()) :]).encode(encoding, "backslashreplace")

@@ -2,23 +2,22 @@
 
 import ast
 import io
-import os
 import re
-import shutil
 import sys
-import tempfile
 import tokenize
 import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
+from torchstray.lint.files.literals import without_long_tables
 from torchstray.report.finding import Location
 
 MAX_SOURCE_CHARACTERS = 5_000_000
 """A tree takes about 50 times the memory of its text."""
+_MAX_COMMAS = 500_000
+"""The parser needs about a kilobyte for each element of a list."""
 
 # `str.splitlines` also breaks at form feeds and Unicode separators, which the parser does not.
 LINE_END = re.compile(r"\r\n|\r|\n")
@@ -77,18 +76,31 @@ class Source:
     def parse(self) -> ast.Module:
         if len(self.text) > MAX_SOURCE_CHARACTERS:
             raise UnusableFileError(f"it has more than {MAX_SOURCE_CHARACTERS:,} characters of source")
+        code = without_long_tables(self.text)
+        if code.count(",") > _MAX_COMMAS:
+            raise UnusableFileError(f"it has more than {_MAX_COMMAS:,} commas outside tables of literals")
         try:
             with warnings.catch_warnings(action="ignore"):
-                return ast.parse(self.text)
+                return ast.parse(code)
         except SyntaxError as error:
-            raise UnusableFileError(self._explain(error)) from error
+            raise UnusableFileError(self._cannot_parse(self.locate(error.lineno or 1), error)) from error
         except (RecursionError, MemoryError) as error:
             raise UnusableFileError("it is nested too deeply for Python's parser") from error
         except ValueError as error:
             raise UnusableFileError(f"it cannot be parsed: {error}") from error
 
-    def _explain(self, error: SyntaxError) -> str:
-        place = self.locate(error.lineno or 1)
+    @property
+    def problem(self) -> str | None:
+        """Why a part of the file is not in `text`."""
+        return None
+
+    @property
+    def unread(self) -> str:
+        """What the file may run that is not in `text`."""
+        return ""
+
+    @staticmethod
+    def _cannot_parse(place: Location, error: SyntaxError) -> str:
         cell = f"cell {place.cell}, " if place.cell else ""
         return f"Python {_RUNNING} cannot parse {cell}line {place.line}: {error.msg}"
 
@@ -133,19 +145,3 @@ class Source:
     def _offset(self, line: int, column: int) -> int:
         # The parser counts columns in UTF-8 bytes.
         return self.line_start(line) + len(self.lines(line, line).encode()[:column].decode(errors="ignore"))
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Write atomically, keeping the file's mode, and through a symlink rather than over it."""
-    target = path.resolve()
-    if not os.access(target, os.W_OK):
-        raise PermissionError(13, "it is read-only")
-    descriptor, scratch = tempfile.mkstemp(dir=target.parent, prefix=".torchstray-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        shutil.copymode(target, scratch)
-        Path(scratch).replace(target)
-    except BaseException:
-        Path(scratch).unlink(missing_ok=True)
-        raise
