@@ -1,4 +1,4 @@
-"""What a rehearsed call does wrong, although the device refuses none of it."""
+"""What the call of a trial run does wrong, although the device refuses none of it."""
 
 from pathlib import Path
 

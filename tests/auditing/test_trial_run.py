@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import random
 import threading
 import weakref
@@ -41,7 +42,7 @@ def test_each_stray_is_graded_by_what_happened(verdicts):
     }
 
 
-def test_a_model_that_is_already_on_the_device_is_rehearsed_there():
+def test_a_model_that_is_already_on_the_device_is_tried_there():
     with torchstray.simulate():
         model = Graded().cuda()
         assert {finding.path for finding in audit(model, (X,)).errors} == {"harmful", "learned"}
@@ -104,7 +105,7 @@ def test_no_arguments_named_ones_and_lengths_that_stay_on_the_cpu():
         def forward(self, batch=None, lengths=None):
             return batch and nn.utils.rnn.pack_padded_sequence(batch["x"], lengths).data
 
-    assert "Rehearsed" in audit(Packing(), ()).summary
+    assert "Trial run:" in audit(Packing(), ()).summary
     assert audit(Packing(), kwargs={"batch": {"x": X}, "lengths": torch.tensor([2, 2, 1, 1])}).findings == ()
 
 
@@ -209,8 +210,6 @@ def test_a_lazy_layer_stays_lazy():
 @pytest.mark.parametrize(
     ("build", "caveat"),
     [
-        (lambda: torch.jit.script(nn.Linear(4, 4)), "TorchScript"),
-        (lambda: nn.Sequential(torch.jit.trace(nn.Linear(4, 4), X)), "TorchScript"),
         (lambda: torch.compile(nn.Linear(4, 4), backend="eager"), "torch.compile"),
         (lambda: nn.Sequential(torch.compile(nn.Linear(4, 4), backend="eager")), ""),
         (lambda: nn.Linear(4, 4, device="meta"), "is on meta"),
@@ -241,11 +240,11 @@ def test_sparse_and_quantized_strays(verdicts):
     assert verdicts(audit(Graphs(), (X,))) == expected
 
 
-def test_the_summary_says_what_was_rehearsed():
+def test_the_summary_says_what_ran():
     model = nn.Linear(4, 4)
     report = audit(model, (X,), optimizer=torch.optim.SGD(model.parameters()), dtype=torch.float64)
-    assert "Rehearsed: move, cast, forward" in report.summary
-    assert audit(nn.ReLU(), (X,)).summary.endswith("Rehearsed: move, forward.")
+    assert "Trial run: move, cast, forward" in report.summary
+    assert audit(nn.ReLU(), (X,)).summary.endswith("Trial run: move, forward.")
 
 
 def test_the_model_is_freed_without_the_cycle_collector():
@@ -274,3 +273,37 @@ def test_a_call_that_fails_after_eval_is_a_caveat():
 
     caveats = audit(TrainingOnly(), torch.ones(2)).caveats
     assert any("after `eval()` failed" in each and "needs a prompt" in each for each in caveats)
+
+
+class Scheduled(nn.Module):
+    def __init__(self, schedule):
+        super().__init__()
+        self.parts = {"schedule": schedule}
+
+    def forward(self, x):
+        next(self.parts["schedule"])
+        return x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        itertools.count,
+        lambda: iter(range(9)),
+        lambda: itertools.cycle([3, 4, 5]),
+        lambda: enumerate(itertools.chain([1], itertools.repeat(2))),
+        lambda: map(float, [1, 2, 3, 4, 5]),
+    ],
+)
+def test_an_iterator_is_not_advanced(make):
+    schedule, expected = make(), make()
+    assert next(schedule) == next(expected)
+    model = Scheduled(schedule)
+    assert not any("advanced" in each for each in audit(model, torch.ones(2)).caveats)
+    assert model.parts["schedule"] is schedule
+    assert list(itertools.islice(schedule, 4)) == list(itertools.islice(expected, 4))
+
+
+def test_a_generator_which_cannot_be_wound_back_is_a_caveat():
+    report = audit(Scheduled(step for step in range(9)), torch.ones(2))
+    assert any("`parts['schedule']` cannot be copied" in each for each in report.caveats)

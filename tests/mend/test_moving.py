@@ -237,3 +237,28 @@ def test_random_nestings_move_whole_and_keep_their_sharing(bag, steps, links, is
     if is_repaired:
         assert {id(t) for t in tensors if t.requires_grad} == set(map(id, model.parameters()))
         assert len(model.state_dict()) >= len(list(model.parameters()))
+
+
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner, self.count = inner, torch.zeros(())
+        self.slow = [each.detach().clone() for each in inner.param_groups[0]["params"]]
+
+
+@pytest.mark.parametrize("follows_model", [False, True])
+def test_an_optimizers_own_attributes_move(cuda, follows_model):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    optimizer = Lookahead(torch.optim.SGD(model.parameters(), momentum=0.9))
+    model(torch.ones(2)).sum().backward()
+    optimizer.inner.step()
+    if follows_model:
+        torchstray.repair(model, optimizer=optimizer)[1].to(cuda)
+        assert all(each.is_cpu for each in optimizer.slow)
+        model.to(cuda)
+    else:
+        torchstray.move(optimizer, cuda)
+        assert model[0].weight.is_cpu
+    assert {each.device for each in optimizer.slow} == {cuda}
+    assert optimizer.inner.state[model[0].weight]["momentum_buffer"].device == cuda
+    assert optimizer.count.is_cpu

@@ -10,6 +10,7 @@ from torchstray.analysis.classes import ClassSource, Store, source_of
 from torchstray.analysis.source import first_assignment, spans
 from torchstray.analysis.stack import is_installed
 from torchstray.compat.frames import is_internal
+from torchstray.compat.scripting import class_behind
 from torchstray.report.finding import Location
 from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
 from torchstray.state.tags import site_of
@@ -48,7 +49,7 @@ class Origins:
         self._stores: dict[tuple[type, tuple[str, ...]], list[Store]] = {}
 
     def source_of(self, value: object) -> ClassSource:
-        kind = type(value)
+        kind = class_behind(value)
         if kind not in self._sources:
             self._sources[kind] = source_of(kind)
         return self._sources[kind]
@@ -89,7 +90,7 @@ class Origins:
             if holder is None or step.slot in _UNNAMED_SLOTS or str(step.key).isdigit():
                 continue
             names = (str(step.key), *names[:_LONGEST_CHAIN])
-            key = (type(holder.value), names)
+            key = (class_behind(holder.value), names)
             if key not in self._stores:
                 self._stores[key] = [s for s in self.source_of(holder.value).stores if s.leads_to(names)]
             stores = [store for store in self._stores[key] if not exact or len(store.chain) == len(names)]

@@ -1,6 +1,7 @@
 """`torchstray.audit`: what a move would do to one model, which is left exactly as it was."""
 
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.auditing.outside import shared_with_caller
 from torchstray.auditing.request import Request
 from torchstray.auditing.static_audit import static_audit
 from torchstray.auditing.tree import model_tree
 from torchstray.auditing.trial_run import audit_with_inputs
+from torchstray.compat.frames import frame_beyond_ours
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import FindingSet
 from torchstray.report.ignoring import without_ignored
@@ -40,18 +43,23 @@ def audit(
     >>> [(str(finding.rule), finding.path) for finding in torchstray.audit(model).findings]
     [('unregistered-tensor', 'mask')]
     """
-    return report_on(Request.checked(model, Inputs.checked(args, kwargs), optimizer, device, dtype))
+    request = Request.checked(model, Inputs.checked(args, kwargs), optimizer, device, dtype)
+    return report_on(request, frame_beyond_ours())
 
 
-def report_on(request: Request) -> Report:
+def report_on(request: Request, caller: FrameType | None = None) -> Report:
+    """The variables of `caller` are searched for what shares memory with the model."""
     with disable_torch_function():
         index = ModelIndex(request.model)
         request = request.aimed_at(index)
         obstacle = request.obstacle_to_trial(index)
-    outcome = (
-        static_audit(request, index) if request.inputs is None or obstacle else audit_with_inputs(request)
-    )
-    findings = tuple(FindingSet(outcome.findings))
+    if request.inputs is None or obstacle:
+        outcome, written = static_audit(request, index), set[str]()
+    else:
+        outcome, written = audit_with_inputs(request)
+    with disable_torch_function():
+        shared = list(shared_with_caller(request, index, caller, written)) if caller else []
+    findings = tuple(FindingSet([*outcome.findings, *shared]))
     sizes = f"{counted(len(index.modules), 'module')} and {counted(len(index.tensors), 'tensor')}"
     summary = f"Audited {sizes} of {index.name} for {request.destination}. {outcome.summary}"
     caveats = dict.fromkeys(filter(None, [*request.caveats, obstacle, *outcome.caveats]))

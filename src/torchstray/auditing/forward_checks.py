@@ -15,6 +15,7 @@ from torchstray.analysis.strays import Stray
 from torchstray.auditing.request import Request
 from torchstray.auditing.static_audit import left_behind
 from torchstray.auditing.usage import Usage
+from torchstray.compat.scripting import is_scripted
 from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Mismatch, Operand
 from torchstray.diagnose import untrained
@@ -83,6 +84,8 @@ def _risk(stray: Stray, evidence: Evidence) -> Finding | None:
     tail = left_behind(request, evidence.model, stray)
     if all(device_of(tensor) == request.device for tensor in stray.tensors):
         return finding_for(stray, Severity.WARNING, tail)
+    if is_scripted(stray.subject.owner):
+        return finding_for(stray, Severity.WARNING, f"{tail}; TorchScript hides whether the call used it")
     if stray not in evidence.usage.read:
         if not any(evidence.model.references_to(memory_of(tensor)) for tensor in stray.tensors):
             return None  # The call put something else in its place, as a hook that keeps an output does.

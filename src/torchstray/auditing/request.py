@@ -77,17 +77,11 @@ class Request:
 
     def obstacle_to_trial(self, index: ModelIndex) -> str | None:
         """Call this with torch functions unobserved, so that tensors show their real device."""
-        scripted = [
-            h.path or index.name for h in index.modules if isinstance(h.value, torch.jit.ScriptModule)
-        ]
-        if scripted:
-            unused = "The inputs were not used, and plain" if self.inputs else "Plain"
-            return f"{unused} attributes inside `{scripted[0]}` were skipped: TorchScript hides them."
         elsewhere = next((reference for reference in index.tensors if not reference.value.is_cpu), None)
         if self.inputs is None or elsewhere is None:
             return None
         place = f"`{elsewhere.path}` is on {elsewhere.value.device}"
-        return f"The inputs were not used: {place}, and a rehearsal runs on the CPU."
+        return f"The inputs were not used: {place}, and a trial run needs the CPU."
 
 
 def _quantized(index: ModelIndex) -> list[str]:

@@ -8,6 +8,7 @@ from torch import nn
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.strays import Stray, buffers_in_a_graph, find_strays, kind_of
 from torchstray.auditing.optimizers import audit_optimizers, held_by
+from torchstray.auditing.outside import left_in_hooks
 from torchstray.auditing.prediction import Prediction, predict
 from torchstray.auditing.request import Request
 from torchstray.compat.storage import disable_torch_function
@@ -28,7 +29,7 @@ def static_audit(request: Request, index: ModelIndex) -> Report:
     prediction = predict(request, index)
     with disable_torch_function():
         findings = [*_partly_on_meta(index), *_splits(request, index, prediction)]
-        findings += _not_carried(index, prediction)
+        findings += [*_not_carried(index, prediction), *left_in_hooks(request, index)]
         findings += audit_optimizers(request, index, prediction)
         held = held_by(request)
         unjudged, worded = 0, set()
@@ -42,9 +43,9 @@ def static_audit(request: Request, index: ModelIndex) -> Report:
     caveats = list(prediction.caveats)
     if unjudged:
         caveats.append(
-            f"Only a rehearsal with inputs can judge the {counted(unjudged, 'stray')} in installed libraries."
+            f"Only a trial run with inputs can judge the {counted(unjudged, 'stray')} in installed libraries."
         )
-    hint = "" if request.inputs else " With example inputs, a rehearsal grades each stray."
+    hint = "" if request.inputs else " With example inputs, a trial run grades each stray."
     return Report(tuple(findings), f"The model was not called.{hint}", tuple(caveats))
 
 

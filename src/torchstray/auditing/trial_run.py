@@ -18,7 +18,7 @@ from torchstray.auditing.request import Request
 from torchstray.auditing.usage import Usage
 from torchstray.compat.frames import hide_our_frames
 from torchstray.compat.hooks import hooks_registered_anew
-from torchstray.compat.storage import disable_torch_function, memory_of
+from torchstray.compat.storage import disable_torch_function, memory_of, version_of
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.events import Mismatch, Observer
 from torchstray.devices.simulation import Simulation, active
@@ -31,18 +31,20 @@ from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
 from torchstray.state import tags
 from torchstray.state.arguments import Inputs
+from torchstray.state.copies import copy_of_iterator, is_built_in_iterator
 from torchstray.state.snapshot import gradient_set_aside, preserved
+from torchstray.state.walk import Walk
 
 
 class UnusableModelError(ValueError):
     """The model cannot be called with these inputs, for a reason that is no stray."""
 
 
-def audit_with_inputs(request: Request) -> Report:
+def audit_with_inputs(request: Request) -> tuple[Report, set[str]]:
     """Make two trial runs, with and without a call before the move.
 
     Such a call fills caches that the move then leaves behind, but it also hides what a first call on the
-    device would make in the wrong place.
+    device would make in the wrong place. Also gives the paths of the buffers that a call writes to.
     """
     initial = initial_weights(ModelIndex(request.model)) if request.optimizers else frozenset[str]()
     warm, cold = _TrialRun(request, initial), _TrialRun(request, initial)
@@ -52,8 +54,15 @@ def audit_with_inputs(request: Request) -> Report:
         cold.perform(call_first=False)
     blamed = {finding.path for finding in cold.findings if finding.severity is Severity.ERROR} - {None}
     added = [finding for finding in warm.findings if finding.path not in blamed]
-    summary = f"Rehearsed: {', '.join(cold.done)}." if cold.done else "Nothing was rehearsed."
-    return Report((*cold.findings, *added), summary, (*cold.caveats, *warm.caveats))
+    summary = f"Trial run: {', '.join(cold.done)}." if cold.done else "The trial run did not start."
+    caveats = (*cold.caveats, *warm.caveats, *_advanced_iterators(request))
+    return Report((*cold.findings, *added), summary, caveats), cold.written
+
+
+def _advanced_iterators(request: Request) -> Iterator[str]:
+    for reference in Walk(request.model):
+        if is_built_in_iterator(reference.value) and copy_of_iterator(reference.value) is None:
+            yield f"`{reference.path}` cannot be copied, so it has advanced if `forward` reads it."
 
 
 class _TrialRun(Observer):
@@ -61,6 +70,7 @@ class _TrialRun(Observer):
         self.findings: list[Finding] = []
         self.caveats: list[str] = []
         self.done: list[str] = []
+        self.written: set[str] = set()
         self._request = request
         self._initial = initial
         given = request.inputs or Inputs((), {})
@@ -98,7 +108,7 @@ class _TrialRun(Observer):
                 # What was found may well be the cause, and is worth more than the error.
                 if not self._diagnosis.findings() and not isinstance(error.__cause__, NotSimulatedError):
                     raise
-                self.caveats.append(f"The rehearsal stopped early. {error}")
+                self.caveats.append(f"The trial run stopped early. {error}")
             self.findings[:0] = self._diagnosis.findings()
         self.caveats += self._simulation.caveats
 
@@ -148,9 +158,11 @@ class _TrialRun(Observer):
         for reference in moved.tensors:
             if tags.tag_of(reference.value) is None:  # A backward pass would take it to be on the device.
                 tags.tag(reference.value, tags.CPU)
+        versions = {each: version_of(each.value) for each in moved.registered}
         with Usage(strays, request.dtype) as usage, _random_layers() as stochastic:
             outputs = [reference.value for reference in ModelIndex(self._call()).tensors]
         self.done.append("forward")
+        self.written = {each.path for each, version in versions.items() if version_of(each.value) != version}
         graph = Graph.behind(outputs)
         with disable_torch_function():
             after = ModelIndex(request.model)

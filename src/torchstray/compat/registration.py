@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchstray.compat.storage import disable_torch_function
+
 LOAD = "_load_from_state_dict"
 """Called on each module, before its children, with a copy of the checkpoint that it may change."""
 
@@ -15,6 +17,7 @@ REPLICATE = "_replicate_for_data_parallel"
 """Gives a shallow copy, which `DataParallel` then fills with copies of all that is registered."""
 
 CHILD_TABLE = "_modules"
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 ASSIGNS = "assign_to_params_buffers"
 """The key in a module's metadata that says `load_state_dict(assign=True)`."""
@@ -47,9 +50,13 @@ def replicated_parameters(replica: nn.Module) -> dict[str, Tensor]:
     return copies
 
 
-def call_hooks(module: nn.Module) -> list[Any]:
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return [hook for name in tables for hook in vars(module).get(name, {}).values()]
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables of hooks on the module and on its own parameters that are not empty."""
+    attributes = vars(module)
+    tables = [table for name in _HOOK_TABLES if (table := attributes.get(name))]
+    with disable_torch_function():
+        parameters = attributes.get("_parameters", {}).values()
+        return tables + [table for each in parameters if (table := getattr(each, "_backward_hooks", None))]
 
 
 def add_own_pre_hook(replica: nn.Module, hook: Callable[..., None]) -> None:

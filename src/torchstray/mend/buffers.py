@@ -8,6 +8,7 @@ from typing import Any, Self, overload
 from torch import Tensor, nn
 
 from torchstray.compat.registration import buffer_table
+from torchstray.compat.scripting import substitute_in_next_script
 
 
 class _Buffers(nn.Module):
@@ -37,8 +38,25 @@ class _Buffers(nn.Module):
     def _describe(self, entries: Iterable[tuple[object, Any]]) -> str:
         return "\n".join(f"({key}): {_summary(value)}" for key, value in entries)
 
+    def __prepare_scriptable__(self) -> Self:
+        substitute_in_next_script(_scriptable)
+        return self
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"{type(self).__name__} should not be called.")
+
+
+def _scriptable(module: nn.Module) -> nn.Module:
+    """TorchScript knows no container of buffers, so it gets frozen parameters with the same memory."""
+
+    def frozen(value: Any) -> Any:
+        return nn.Parameter(value, requires_grad=False) if isinstance(value, Tensor) else value
+
+    if isinstance(module, BufferList):
+        return nn.ParameterList(map(frozen, module))
+    if isinstance(module, BufferDict):
+        return nn.ParameterDict([(key, frozen(value)) for key, value in module.items()])
+    return module
 
 
 def _summary(value: object) -> str:

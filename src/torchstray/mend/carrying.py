@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from torchstray.compat.conversion import Convert, apply_to, method_behind
 from torchstray.mend.failures import listed, warn
-from torchstray.mend.plan import MovePlan, PlainTensors, is_global, memoisers_above
+from torchstray.mend.plain_tensors import PlainTensors
+from torchstray.mend.plan import MovePlan, is_global, memoisers_above
 from torchstray.mend.policy import MovePolicy, is_no_module
 from torchstray.mend.record import record_of
 from torchstray.mend.transaction import move_transaction
@@ -32,12 +33,13 @@ def carry(
     held = plan.add(module) if recurse else plan.add(module, is_no_module)
     modules = [node.value for node in held if node in plan.modules] if recurse else [module]
     modules += plan.plain.stock_layers.values()
+    held += plan.add_hooks_of(modules)
     records = [record_of(found) for found in modules]
     for root in _living(record.root for record in records):
         if plan.graph.find(root) is None:
             plan.add(root)
     for optimizer in _living(optimizer for record in records for optimizer in record.optimizers):
-        plan.add_state_of(optimizer)
+        plan.add_optimizer(optimizer)
     plan.close()
 
     strays = [node for node in held if node in plan.tensors and _is_stray(plan, node)]
@@ -51,8 +53,8 @@ def carry(
         for hidden in (*unlisted, *plan.hidden_modules(held)) if recurse else ():
             apply_to(hidden, transaction)
         transaction.carry(strays)
-        for parameter, state in plan.states.items():
-            if parameter is not None and transaction.has_carried(parameter):
+        for parameters, state in plan.states.items():
+            if all(each is not None and transaction.has_carried(each) for each in parameters):
                 transaction.carry(state)
     _update_devices(remembered, convert)
     if blank and method_behind(convert) == "to_empty":

@@ -10,6 +10,7 @@ from torchstray.mend.members import is_member, is_vacant, own_references, refres
 from torchstray.mend.policy import is_memoised, is_module, is_on_class, is_tensor
 from torchstray.mend.record import amend, record_of
 from torchstray.mend.storage_groups import memory_key
+from torchstray.mend.ties import note_holder
 from torchstray.state.boundaries import contains
 from torchstray.state.contents import unlisted_layers
 from torchstray.state.ignoring import ignored_names
@@ -110,6 +111,7 @@ def _link_sharers(tree: ModuleTree) -> None:
     for module, references in tree.members:
         for reference in references:
             if is_tensor(reference.value) and not is_on_class(reference):
+                note_holder(reference.value, module, tree.paths)
                 users.setdefault(memory_key(reference.value) or id(reference.value), []).append(
                     (module, reference.value)
                 )

@@ -15,9 +15,12 @@ from torchstray.mend.module_tree import ModuleTree
 from torchstray.mend.overrides import bypassing_moves, install
 from torchstray.mend.plan import MovePlan
 from torchstray.mend.policy import MovePolicy, Policies, is_no_module, is_tensor
+from torchstray.mend.storage_groups import memory_key
+from torchstray.mend.ties import mark_tied
 from torchstray.mend.transaction import move_transaction
+from torchstray.state.copies import is_built_in_iterator
 from torchstray.state.object_graph import Node
-from torchstray.state.walk import Walk, is_state
+from torchstray.state.walk import Walk, is_state, walk
 
 Thing = TypeVar("Thing")
 _SEE_THROUGH = (Iterator, MappingView, list, tuple, dict, set, frozenset, types.CellType)
@@ -27,7 +30,7 @@ _MOST_LOOKED_AT = 10_000
 def move(thing: Thing, /, *args: Any, **kwargs: Any) -> Thing:
     """Move `thing` and every tensor in it. The other arguments are those of `.to()`.
 
-    A module moves in place with all its strays, and so does an optimizer's state. For anything else, such as
+    A module moves in place with all its strays, and so does an optimizer. For anything else, such as
     a batch, a distribution or a transform, the result is a moved copy of the same types, through which
     gradients flow. What was shared stays shared, and integer tensors keep their dtype.
 
@@ -45,6 +48,8 @@ def move(thing: Thing, /, *args: Any, **kwargs: Any) -> Thing:
         _move_state(thing, convert)
     else:
         plan = _plan_of_copy(thing)
+        if not always_copies:
+            _mark_ties(plan)
         for module in [node.value for node in plan.modules]:
             move(module, *args, **kwargs)
         for optimizer in _optimizers_in(thing):
@@ -86,6 +91,16 @@ def _plan_of_copy(thing: object) -> MovePlan:
     return plan
 
 
+def _mark_ties(plan: MovePlan) -> None:
+    """The modules in a container move one by one, and may share memory with each other or with the rest."""
+    parts = [[each.value for each in walk(node.value) if is_tensor(each.value)] for node in plan.modules]
+    first_users: dict[object, int] = {}
+    for number, tensors in enumerate([*parts, [node.value for node in plan.tensors]] if parts else []):
+        for tensor in tensors:
+            if (key := memory_key(tensor)) and first_users.setdefault(key, number) != number:
+                mark_tied(tensor)
+
+
 def _moved_copy(plan: MovePlan, convert: Convert) -> Any:
     root: Node = next(iter(plan.graph))
     for node in plan.tensors:
@@ -103,7 +118,7 @@ def _optimizers_in(thing: object) -> list[optim.Optimizer]:
 
 def _move_state(optimizer: optim.Optimizer, convert: Convert) -> None:
     plan = MovePlan()
-    plan.add_state_of(optimizer)
+    plan.add_optimizer(optimizer)
     plan.close()
     with move_transaction(convert, plan) as transaction:
         transaction.carry(plan.tensors)
@@ -137,9 +152,8 @@ def opaque_paths(root: object) -> list[str]:
 
 
 def _is_opaque(value: object) -> bool:
-    kind = type(value)
-    is_built_in = kind.__module__ in ("builtins", "itertools", "_collections")
-    return (is_built_in and issubclass(kind, Iterator | MappingView)) or _is_array_of_objects(value)
+    is_view = type(value).__module__ == "builtins" and issubclass(type(value), MappingView)
+    return is_view or is_built_in_iterator(value) or _is_array_of_objects(value)
 
 
 def _is_array_of_objects(value: Any) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn, optim
 
 from torchstray.compat.autograd import nodes_behind
 from torchstray.compat.registration import drop_buffer, parameter_table
+from torchstray.compat.scripting import is_scripted
 from torchstray.compat.storage import disable_torch_function, storage_of
 from torchstray.mend import own_code
 from torchstray.mend.failures import naming
@@ -95,6 +96,7 @@ def own_tensors(tree: ModuleTree) -> list[Owned]:
     return [
         (module, reference)
         for module, references in tree.members
+        if not is_scripted(module)  # Nothing can be registered in it.
         for reference in references
         if is_tensor(reference.value)
         and reference.slot is not ReferenceKind.PARAMETER

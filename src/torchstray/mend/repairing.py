@@ -58,7 +58,7 @@ def repair(
     with ExitStack() as undo:
         derived = repair_structure(inner, optimizers, undo)
         leave_evident_host_tensors(inner)
-        problems = []
+        problems: list[str] = []
         if inputs is not None:
             from torchstray.mend.trials import learn_from  # Only this loads the simulator.
 

@@ -18,7 +18,8 @@ from torchstray.compat.conversion import (
 from torchstray.compat.parameters import can_take_data
 from torchstray.compat.storage import disable_torch_function
 from torchstray.mend.failures import explain, listed, warn
-from torchstray.mend.plan import MovePlan, RegisteredSlot
+from torchstray.mend.plain_tensors import RegisteredSlot
+from torchstray.mend.plan import MovePlan
 from torchstray.mend.policy import MovePolicy, adapted
 from torchstray.mend.storage_groups import (
     StorageGroup,
@@ -26,6 +27,7 @@ from torchstray.mend.storage_groups import (
     converted_together,
     storage_groups,
 )
+from torchstray.mend.ties import keeping_ties
 from torchstray.state.contents import OWN_PREFIX
 from torchstray.state.object_graph import Node, Place
 from torchstray.state.reference import ReferenceKind
@@ -60,7 +62,7 @@ class MoveTransaction:
         self._policies = policies = plan.tensors
         self._slots = plan.plain.slots
         self._convert_once = convert_once = _shared_between_siblings(convert)
-        self._conversions = {policy: adapted(convert_once, policy) for policy in MovePolicy}
+        self._conversions = {policy: keeping_ties(adapted(convert_once, policy)) for policy in MovePolicy}
         with disable_torch_function():
             self._in_place = set() if copies else set(filter(_keeps_identity, policies))
             size = plan.plain.size + sum(node.value.numel() * node.value.element_size() for node in policies)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from torchstray.compat.modules import BOOKKEEPING, own_buffers, own_children, own_parameters
+from torchstray.compat.scripting import is_scripted, script_attributes
 from torchstray.state.reference import ReferenceKind
 
 Entry = tuple[ReferenceKind, Any, Any]
@@ -73,6 +74,9 @@ class Layout:
 
     def contents(self, value: Any) -> Iterator[Entry]:
         """Everything that `value` holds and has not registered."""
+        if self.is_module and is_scripted(value):  # What Python shows of it is only machinery.
+            yield from ((ReferenceKind.ATTRIBUTE, *item) for item in script_attributes(value).items())
+            return
         if self.items is not None:
             yield from self.items(value)
         attributes = self.attributes(value)

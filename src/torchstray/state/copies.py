@@ -8,8 +8,9 @@ import collections
 import copy
 import functools
 import types
+import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, distributions
@@ -74,6 +75,36 @@ def _same_pairs(mapping: Any) -> Any:
         base.__setitem__(duplicate, key, held)
     if isinstance(mapping, collections.defaultdict):
         object.__setattr__(duplicate, "default_factory", mapping.default_factory)
+    return duplicate
+
+
+def is_built_in_iterator(value: object) -> bool:
+    """Whether it is an iterator whose position is out of a walk's reach. Generators are among them."""
+    kind = type(value)
+    return kind.__module__ in ("builtins", "itertools", "_collections") and issubclass(kind, Iterator)
+
+
+def copy_of_iterator(iterator: Any) -> Any:
+    """One that gives the same objects, and advances alone. None if it rests on a generator or the like."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python 3.14 will no longer copy those of itertools.
+            build, arguments, *state = iterator.__reduce__()[:3]
+        duplicate = build(*map(_with_own_iterators, arguments))
+        if state and state[0] is not None:
+            duplicate.__setstate__(_with_own_iterators(state[0]))
+    except TypeError:
+        return None
+    return duplicate
+
+
+def _with_own_iterators(value: Any) -> Any:
+    """Raises `TypeError` for an iterator that cannot be copied."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_with_own_iterators, value))
+    if not isinstance(value, Iterator):
+        return value
+    if not is_built_in_iterator(value) or (duplicate := copy_of_iterator(value)) is None:
+        raise TypeError(f"cannot copy {type(value).__name__}")
     return duplicate
 
 

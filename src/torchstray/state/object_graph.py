@@ -1,5 +1,6 @@
 """Who refers to what in a model, in a form that keeps no replaced value alive."""
 
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,9 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchstray.compat.registration import call_hooks
+from torchstray.compat.registration import hook_tables
+from torchstray.compat.scripting import is_scripted
 from torchstray.state.contents import MEMOISER
 from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
+
+_REFERENCES_TO_AN_UNSHARED_CELL = 3
+"""From its closure, its node and the call that counts them."""
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +75,8 @@ class ObjectGraph:
         is_function = type(holder.value) is types.FunctionType
         if slot is ReferenceKind.CLASS_ATTRIBUTE or (is_function and slot is ReferenceKind.MEMBER):
             self._shared.append(node)
+        elif slot is ReferenceKind.ATTRIBUTE and is_scripted(holder.value):
+            self._shared.append(node)  # Python sees a copy of a container, so it is replaced as a whole.
         if slot is ReferenceKind.CELL:
             holder, slot, key = self._cell(holder, key), ReferenceKind.MEMBER, "cell_contents"
         self._link(holder, slot, key, node)
@@ -84,12 +91,15 @@ class ObjectGraph:
             node.memoised = True
 
     def keep_variables_of_hooks(self, modules: Iterable[nn.Module]) -> None:
-        """The walk does not see hooks, and a variable that one of them shares must stay one variable."""
+        """A variable that a hook shares with other code must stay one variable, so it is written in place."""
         for module in modules if self._has_cells else ():
-            for hook in call_hooks(module):
-                cells = hook.__closure__ if type(hook) is types.FunctionType else None
-                for cell in filter(None, map(self.find, cells or ())):
-                    cell.copy_on_write = False
+            pending = [hook for table in hook_tables(module) for hook in table.values()]
+            while pending:
+                hook = pending.pop()
+                if type(hook) is types.FunctionType:
+                    pending.append(vars(hook).get("__wrapped__"))
+                    for cell in list(filter(None, map(self.find, hook.__closure__ or ()))):
+                        cell.copy_on_write = sys.getrefcount(cell.value) <= _REFERENCES_TO_AN_UNSHARED_CELL
 
     def _below(self, starts: list[Node], stops: Callable[[Any], bool]) -> set[Node]:
         found: set[Node] = set()

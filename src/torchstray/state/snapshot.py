@@ -16,10 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchstray.compat.modules import BOOKKEEPING
+from torchstray.compat.modules import BOOKKEEPING, own_buffers, own_parameters
+from torchstray.compat.scripting import is_scripted, script_attributes, set_script_attribute
 from torchstray.compat.storage import disable_torch_function, set_version, storage_of, version_of
 from torchstray.state.contents import MEMOISER, OWN_PREFIX, Layout, table_of
+from torchstray.state.copies import copy_of_iterator, is_built_in_iterator
+from torchstray.state.hooks import hook_constants
+from torchstray.state.object_graph import ObjectGraph
 from torchstray.state.walk import Walk
+from torchstray.state.writing import Writer
 
 Undo = Callable[[], object]
 
@@ -41,7 +46,11 @@ def references_preserved(root: object) -> Iterator[list[Any]]:
 def remember_references(root: object, stack: ExitStack) -> list[Any]:
     """Make `stack` put every object in `root` back as it is now, and give those objects."""
     walk = Walk(root)
-    values = list({id(reference.value): reference.value for reference in walk}.values())
+    found = {id(reference.value): reference.value for reference in walk}
+    for module in [value for value in found.values() if issubclass(type(value), nn.Module)]:
+        steps = (step for constant in hook_constants(module) for step in constant.reference.lineage())
+        found |= {id(step.value): step.value for step in steps}
+    values = list(found.values())
     for value in values:
         for undo in _undos(value, walk.layout(value)):
             stack.callback(undo)
@@ -59,10 +68,24 @@ def preserved(*roots: object) -> Iterator[None]:
             stack.enter_context(gradient_set_aside(tensor))
             stack.enter_context(_on_copied_memory(tensor, copies))
         del copies
+        for root in roots:
+            _substitute_iterators(root)
         generators = [torch.default_generator, random, getattr(sys.modules.get("numpy"), "random", None)]
         for undo in _value_undos([*values, *generators]):
             stack.callback(undo)
         yield
+
+
+def _substitute_iterators(root: object) -> None:
+    """An iterator cannot be wound back, so the model gets a copy wherever Python can make one."""
+    graph, writer, iterators = ObjectGraph(), Writer(), {}
+    for reference in Walk(root):
+        node = graph.add(reference)
+        if is_built_in_iterator(reference.value):
+            iterators[node] = None
+    for node in iterators:
+        if (duplicate := copy_of_iterator(node.value)) is not None:
+            writer.replace(node, duplicate)
 
 
 @contextmanager
@@ -114,6 +137,12 @@ def _undos(value: Any, layout: Layout | None) -> Iterator[Undo]:
         yield partial(object.__setattr__, value, "__class__", type(value))
         yield partial(object.__setattr__, value, "__dict__", attributes)
         containers += [held for name, held in attributes.items() if _is_bookkeeping(name)]
+        if is_scripted(value):
+            state = dict([*own_parameters(value).items(), *own_buffers(value).items()]) | script_attributes(
+                value
+            )
+            state["training"] = value.training
+            yield from (partial(set_script_attribute, value, *item) for item in state.items())
     for container in containers:
         yield from _refills(container)
     if layout.members and not isinstance(value, partial | types.MethodType):

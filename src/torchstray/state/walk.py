@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, jit, nn
+from torch import Tensor, nn
 
 from torchstray.state.boundaries import contains, drives_training, is_foreign
 from torchstray.state.contents import ATOMS, Layout, registered_contents
@@ -94,8 +94,8 @@ class Walk:
 
     def _unregistered_contents(self, holder: Reference) -> Iterator[Reference]:
         layout = self.layout(holder.value)
-        if layout is None or issubclass(type(holder.value), jit.ScriptModule):
-            return  # A ScriptModule's attributes are in C++. What Python shows is its machinery.
+        if layout is None:
+            return
         marked = ignored_names(holder.value) if layout.is_module else ()
         for slot, key, held in layout.contents(holder.value):
             if not self._belongs(held) or (slot is ReferenceKind.MEMO and self._is_for_another_module(key)):

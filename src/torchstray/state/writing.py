@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchstray.compat.modules import own_buffers, own_children, own_parameters
+from torchstray.compat.scripting import is_scripted, set_script_attribute
 from torchstray.state.contents import Layout, behind_proxy
 from torchstray.state.copies import dict_base, function_with, shallow_copy, with_items
 from torchstray.state.object_graph import Node, Place
@@ -87,6 +88,8 @@ def _store(holder: Any, layout: Layout, place: Place, value: object) -> None:
         table = _TABLES[place.slot](holder)
         if place.key in table and id(table[place.key]) == place.held:
             table[place.key] = value
+    elif is_scripted(holder):
+        set_script_attribute(holder, place.key, value)
     elif place.slot in (ReferenceKind.ATTRIBUTE, ReferenceKind.CLASS_ATTRIBUTE):
         _store_attribute(holder, layout, place, value)
     elif place.slot is ReferenceKind.MEMBER:
