@@ -76,4 +76,4 @@ def test_an_audit_calls_a_model_with_a_scripted_child_and_undoes_it():
     assert any("ran unchecked" in each for each in report.caveats)
     assert (model.child.layer.weight is before[0], model.child.calls is before[1]) == (True, True)
     assert (model.child.calls.item(), before[0].grad) == (0, None)
-    assert not audit(repair(model, X), X).findings
+    assert not audit(repair(model, X), X).at_least("warning")

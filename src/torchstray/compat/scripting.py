@@ -44,7 +44,7 @@ def substitute_in_next_script(substitute: Callable[[nn.Module], nn.Module]) -> N
 
     torch's own `__prepare_scriptable__` would leave the substitutes in the user's model.
     """
-    create = _recursive.create_script_module
+    create: Callable[..., Any] = _recursive.create_script_module
     if getattr(create, "substitute", None) is substitute:
         return
     once = ExitStack()

@@ -33,7 +33,7 @@ class HookConstant:
         """As the hook's code spells it."""
         reference, code = self.reference, self.code
         if reference.slot is ReferenceKind.CELL:
-            return code.co_freevars[reference.key]
+            return code.co_freevars[int(reference.key)]
         if reference.slot is ReferenceKind.ATTRIBUTE:
             return f"self.{reference.key}"
         if isinstance(reference.key, str) or reference.parent is None:

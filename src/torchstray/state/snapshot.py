@@ -78,11 +78,11 @@ def preserved(*roots: object) -> Iterator[None]:
 
 def _substitute_iterators(root: object) -> None:
     """An iterator cannot be wound back, so the model gets a copy wherever Python can make one."""
-    graph, writer, iterators = ObjectGraph(), Writer(), {}
+    graph, writer, iterators = ObjectGraph(), Writer(), set()
     for reference in Walk(root):
         node = graph.add(reference)
         if is_built_in_iterator(reference.value):
-            iterators[node] = None
+            iterators.add(node)
     for node in iterators:
         if (duplicate := copy_of_iterator(node.value)) is not None:
             writer.replace(node, duplicate)
