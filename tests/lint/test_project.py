@@ -150,7 +150,7 @@ def test_buffer_is_unsafe_where_from_pretrained_builds_the_model(lint):
     ("made", "used", "severity", "rule"),
     [
         ("torch.eye(4)", "x @ self.eye", "error", "unregistered-tensor"),
-        ("torch.eye(4, device=device)", "x @ self.eye", "warning", "unregistered-tensor"),
+        ("torch.eye(4, device=device)", "x @ self.eye", "note", "unregistered-tensor"),
         ("torch.eye(4)", "unknown(x, self.eye)", "warning", "unregistered-tensor"),
         ("torch.eye(4)", "x", "note", "unregistered-tensor"),
         ("torch.eye(4)", "x @ self.eye.to(x)", "note", "repeated-transfer"),

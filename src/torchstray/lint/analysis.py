@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -12,6 +12,7 @@ from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.flow.examine import trace_file
 from torchstray.lint.project import Project
+from torchstray.lint.project_facts import ProjectFacts
 from torchstray.lint.rules.context import RuleContext
 from torchstray.lint.strays import find_strays
 from torchstray.rules import Rule
@@ -29,6 +30,7 @@ class Analysis:
     """They may blame other files: a base class, or a class that this file gives a tensor."""
     problem: str | None = None
     """Why the file, or a cell of it, could not be checked."""
+    facts: ProjectFacts = field(default_factory=ProjectFacts)
 
 
 class Analyser:
@@ -63,9 +65,8 @@ def _analyse(path: str, project: Project) -> Analysis:
     try:
         trace = trace_file(project.load(path))
         context = RuleContext(trace, find_strays(trace))
-        return Analysis(
-            path, tuple(each for rule in _RULES for each in rule.check(context)), trace.file.source.problem
-        )
+        diagnostics = tuple(each for rule in _RULES for each in rule.check(context))
+        return Analysis(path, diagnostics, trace.file.source.problem, ProjectFacts.of_file(trace))
     except UnusableFileError as error:
         return Analysis(path, problem=str(error))
     except RecursionError:

@@ -23,6 +23,8 @@ class Fix:
 class Diagnostic:
     finding: Finding
     fix: Fix | None = None
+    is_guess: bool = False
+    """It rests on a caller that cannot be seen."""
 
 
 def diagnose(
@@ -36,6 +38,7 @@ def diagnose(
     path: str | None = None,
     used_at: Site | None = None,
     fix: Fix | None = None,
+    is_guess: bool = False,
 ) -> Diagnostic:
     place, detail = locate(site), detail or rule.explanation
     if severity is Severity.NOTE:
@@ -53,7 +56,7 @@ def diagnose(
         help=help,
         fix=None if fix is None else FixSafety.UNSAFE if fix.changes else FixSafety.SAFE,
     )
-    return Diagnostic(finding, fix)
+    return Diagnostic(finding, fix, is_guess)
 
 
 def locate(site: Site) -> Location:

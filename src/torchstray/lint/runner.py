@@ -11,6 +11,7 @@ from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.fixes.apply import apply_fixes
+from torchstray.lint.project_facts import ProjectFacts
 from torchstray.report.finding import Finding, FixSafety
 
 _FILES_PER_BATCH = 50
@@ -50,8 +51,9 @@ class Checker:
         """In the order of the files, one for each cause, whichever files' analyses came upon it."""
         order = {path: index for index, path in enumerate(self.paths)}
         best: dict[tuple[int, int, int, str, str], Diagnostic] = {}
+        facts = ProjectFacts.union(analysis.facts for analysis in self._analyses.values())
         for analysis in self._analyses.values():
-            for each in analysis.diagnostics:
+            for each in map(facts.review, analysis.diagnostics):
                 finding = each.finding
                 if finding.file in order:
                     place = (order[finding.file], finding.cell or 0, finding.line or 0)

@@ -1,13 +1,12 @@
 """What each module keeps without registering it. A slot has one kind, so that one cause gives one finding."""
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from torchstray.lint.flow.contents import follows_moves, is_registered, leaves
-from torchstray.lint.flow.trace import Site, Slot, SlotScope, SlotWrite, Trace, Use, UseKind
+from torchstray.lint.flow.trace import Slot, SlotScope, SlotWrite, Trace
 from torchstray.lint.flow.values import (
     Container,
     Data,
@@ -19,16 +18,9 @@ from torchstray.lint.flow.values import (
     Partial,
     Value,
 )
-from torchstray.report.finding import Severity
-from torchstray.rules.names import FORWARD_PASSES, MOVES
+from torchstray.rules.names import MOVES
 
 _MAX_HELPER_DEPTH = 3
-# Where the source does not show a tensor's rank, a name like these is taken to mean that it is 0-dim.
-_SCALAR_NAME = re.compile(
-    r"(?:^|_)(?:thresh(?:old)?|temp(?:erature)?|eps(?:ilon)?|scale|alpha|beta|gamma|margin|tau|rate|factor|lambda"
-    r"|lam|coeff?|p|prob|min|max|val(?:ue)?|size|pad(?:ding)?|stride|step|ratio|decay|momentum|gain|params)(?:_|$)",
-    re.IGNORECASE,
-)
 _APPLY_BY_NAME = ("__dict__", "vars(", "setattr(", "getattr(")
 
 
@@ -43,12 +35,6 @@ class StrayKind(Enum):
     ALIAS = auto()
     CONSTANT = auto()
     CACHE = auto()
-
-
-@dataclass(frozen=True)
-class Harm:
-    severity: Severity
-    site: Site | None = None
 
 
 @dataclass
@@ -133,46 +119,6 @@ class StaticStray:
             for store in slot.stores
         )
 
-    def _is_stand_in(self) -> bool:
-        """Whether it only takes the place of what the other arm of a condition registers."""
-        others = [store for store in self.slot.stores if store is not self.store]
-        return bool(others) and all(store.role and store.excludes(self.store) for store in others)
-
-    def harm(self) -> Harm:
-        """How sure it is that leaving this behind breaks something, and where."""
-        uses = [use for use in self.slot.uses if use.value and use.value.dims != 0]
-        # A tensor that is assigned late was not there yet when the methods were run.
-        late = self.instance and self.store.entry != "__init__" and any(data.dims for data in self.tensors)
-        uses = [use for use in uses if late or (use.value and use.value.tensor)]
-        if self._is_stand_in():
-            uses = [use for use in uses if not self.store.rules_out(use)]
-        if _SCALAR_NAME.search(self.slot.name):
-            uses = [use for use in uses if use.value and use.value.dims]
-        first = next(leaves(self.store.value), None)
-        if getattr(first, "dims", None) == 0 and any(
-            store.entry != self.store.entry for store in self.slot.stores
-        ):
-            return Harm(Severity.NOTE)  # A placeholder.
-        if self.is_carried or self.slot.did(UseKind.DROPPED):
-            return Harm(Severity.NOTE)
-        harm = harm_of(uses)
-        if harm.severity is Severity.ERROR and all(
-            data.explicit_device or data.argument or data.mixed for data in self.tensors
-        ):
-            return Harm(Severity.WARNING, harm.site)
-        return harm
-
-
-def harm_of(uses: list[Use]) -> Harm:
-    if use := next((use for use in uses if use.certain), None):
-        return Harm(Severity.ERROR, use.site)
-    for use in uses:
-        if use.kind in (UseKind.MIXED, UseKind.PASSED, UseKind.STORED) or (
-            use.kind is UseKind.RETURNED and use.entry in FORWARD_PASSES
-        ):
-            return Harm(Severity.WARNING, use.site)
-    return Harm(Severity.NOTE)
-
 
 def later_stores(slot: Slot) -> list[SlotWrite]:
     """The assignments and insertions that come after a move."""
@@ -185,7 +131,7 @@ def later_stores(slot: Slot) -> list[SlotWrite]:
 def find_strays(trace: Trace) -> list[StaticStray]:
     found: list[StaticStray] = []
     for instance in trace.instances.values():
-        if "__setattr__" in instance.cls.members or instance.repaired or _is_record(instance, trace):
+        if "__setattr__" in instance.cls.members or instance.repaired or _is_short_lived(instance, trace):
             continue
         for slot in instance.slots.values():
             if slot.name not in instance.ignored:
@@ -196,14 +142,13 @@ def find_strays(trace: Trace) -> list[StaticStray]:
     return found
 
 
-def _is_record(instance: Instance, trace: Trace) -> bool:
-    """Whether it has no `forward` and is built only from a call's own tensors, so that no move meets it."""
-    built = trace.constructions.get(instance.cls)
-    if not built or FORWARD_PASSES & instance.cls.members.keys() or instance.cls.has_unknown_base:
-        return False
-    return all(
-        any(type(value) is Data and (value.on_model_device or value.sources) for value in arguments.values())
-        for _, arguments in built
+def _is_short_lived(instance: Instance, trace: Trace) -> bool:
+    """Whether it is built only during calls, from their own tensors, so that no move meets it."""
+    built = trace.constructions.get(instance.cls, [])
+    return bool(built) and all(
+        not layer.registered
+        and any(type(value) is Data and (value.on_model_device or value.sources) for value in given.values())
+        for layer, given in built
     )
 
 
@@ -216,14 +161,15 @@ def _strays_in(
     kinds: dict[StrayKind, list[tuple[SlotWrite, Value]]] = {}
     for store in stores:
         for leaf in leaves(store.value):
-            if type(leaf) is Instance and depth and not leaf.cls.is_module:
+            if type(leaf) is Instance and depth and not (leaf.cls.is_module or leaf.cls.has_unknown_base):
                 for inner in leaf.slots.values():
                     yield from _strays_in(inner, f"{name}.{inner.name}", module, root or store, depth - 1)
             elif kind := _kind_of(leaf, store, slot):
                 kinds.setdefault(kind, []).append((store, leaf))
     if kinds:
         kind = min(kinds, key=lambda each: each.value)
-        store = kinds[kind][0][0]
+        # A 0-dim tensor on one path must not hide a larger one on another.
+        store = min(kinds[kind], key=lambda pair: getattr(pair[1], "dims", None) == 0)[0]
         if kind is not StrayKind.CACHE:
             # Blame the statement that made it, not a later one that only moves or reshapes it.
             store = next(each for each in slot.stores if each is store or _is_same_kind(each, store))
@@ -233,7 +179,8 @@ def _strays_in(
 
 
 def _is_same_kind(earlier: SlotWrite, store: SlotWrite) -> bool:
-    return not earlier.role and type(store.value) is Data and getattr(earlier.value, "tensor", False)
+    is_tensor = type(store.value) is Data and getattr(earlier.value, "tensor", False)
+    return is_tensor and not earlier.role and not earlier.excludes(store)
 
 
 def _kind_of(leaf: Value, store: SlotWrite, slot: Slot) -> StrayKind | None:

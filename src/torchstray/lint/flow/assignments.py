@@ -8,7 +8,6 @@ from torchstray.lint.flow import (
     factories,
     layers,
     slots,
-    tensors,
 )
 from torchstray.lint.flow.contents import element_of, family, items_of
 from torchstray.lint.flow.frame import Frame
@@ -97,8 +96,6 @@ def _assign_item(target: ast.Subscript, value: Value, frame: Frame) -> None:
     elif type(owner) is Layer:
         layers.assign(owner, "", value, frame)
     elif type(owner) is Data and owner.tensor:
-        # The value is copied across devices, but the index must suit the tensor.
-        frame.record(UseKind.WRITTEN, owner, target)
-        tensors.index(owner, key, frame, target)
+        frame.record(UseKind.WRITTEN, owner, target)  # The value and the index may be on any device.
     else:
         layers.mark_escaped(value)

@@ -1,6 +1,7 @@
 """What the test of an `if` says about a variable."""
 
 import ast
+import re
 from dataclasses import replace
 
 from torchstray.lint.flow.frame import Frame
@@ -14,29 +15,63 @@ from torchstray.lint.flow.values import (
     Plain,
     Storage,
     Value,
+    is_text,
     is_true,
 )
 
 _HOST_TYPES = frozenset({"ndarray", "int", "float", "Number"})
+_GPU_FLAG = re.compile(r"_?(?:(?:use|is|on|has|with)_?)?(?:cuda|gpu)(?:_available)?", re.IGNORECASE)
 
 
 def decide(test: ast.expr, frame: Frame) -> bool | None:
-    """The outcome of a test for `None`, a type or gradients, where the caller has settled it."""
+    """The outcome of a test, where the caller has settled it or it only asks whether a GPU is in use."""
+    if type(test) is ast.UnaryOp and type(test.op) is ast.Not:
+        outcome = decide(test.operand, frame)
+        return None if outcome is None else not outcome
+    if type(test) is ast.BoolOp:
+        outcomes, decisive = {decide(part, frame) for part in test.values}, type(test.op) is ast.Or
+        return decisive if decisive in outcomes else None if None in outcomes else not decisive
+    if _asks_for_a_gpu(test, frame):
+        return True
+    return False if _is_never_true(test, frame) else _decide_by_constant(test, frame)
+
+
+def _asks_for_a_gpu(test: ast.expr, frame: Frame) -> bool:
     match test:
+        case ast.Attribute(owner, "is_cuda"):
+            return getattr(frame.names.get(getattr(owner, "id", "")), "on_model_device", False)
+        case ast.Name(name) | ast.Attribute(attr=name):
+            return _GPU_FLAG.fullmatch(name) is not None
+        case ast.Call(ast.Attribute(ast.Attribute(attr="cuda"), "is_available")):
+            return True
+    return False
+
+
+def _decide_by_constant(test: ast.expr, frame: Frame) -> bool | None:
+    if frame.loop is not None:
+        return None  # A later iteration may find another value.
+    match test:
+        case ast.Name(name) if frame.function:
+            value = frame.names.get(name)
+            return bool(value.value) if type(value) is Const and not is_text(value) else None
         case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
             value = frame.names.get(name)
-            if type(value) is Const and frame.loop is None:
-                return (value.value is None) == isinstance(operator, ast.Is)
+            return (value.value is None) == isinstance(operator, ast.Is) if type(value) is Const else None
+    return None
+
+
+def _is_never_true(test: ast.expr, frame: Frame) -> bool:
+    match test:
         case ast.Call(ast.Name("isinstance"), [ast.Name(name), types]) if not frame.run.before_move:
             # An arm that converts an array or a number is for callers outside the model.
             value = frame.names.get(name)
-            if type(value) is Data and not (value.mixed and value.sources) and _are_host_types(types):
-                return False
+            return type(value) is Data and not (value.mixed and value.sources) and _are_host_types(types)
+        case ast.Compare(_, [ast.Is() | ast.Eq()], [ast.Attribute(attr="ndarray")]):
+            return not frame.run.before_move
         case ast.Attribute(ast.Name(name), "requires_grad"):
             value = frame.names.get(name)
-            if type(value) is Data and value.tensor and value.sources and not value.grad:
-                return False
-    return None
+            return type(value) is Data and value.tensor and bool(value.sources) and not value.grad
+    return False
 
 
 def is_first_pass(node: ast.If, frame: Frame) -> bool:

@@ -8,6 +8,7 @@ from torchstray.lint.flow.frame import Frame
 from torchstray.lint.flow.joins import join_all
 from torchstray.lint.flow.trace import Slot
 from torchstray.lint.flow.values import (
+    Const,
     Container,
     Data,
     Device,
@@ -71,7 +72,7 @@ def read_from(slot: Slot | None, value: Value, frame: Frame) -> Value:
             return replace(value, on_model_device=False, sources=frozenset({slot}), moved=frozenset())
     elif is_none(value):
         return unset(slot)
-    elif type(value) is Device:
+    elif type(value) is Device or (type(value) is Const and value.value == "cpu"):
         return Device(slot)
     return value
 
@@ -96,14 +97,16 @@ def element_of(value: Value, frame: Frame) -> Value:
     if type(value) is Layer:
         return child_of(value)
     if type(value) is Data and (value.on_model_device or value.sources):
+        dims = 0 if value.on_model_device else fewer_dims(value.dims, 1)
         return Data(
-            value.tensor and not value.mixed, value.on_model_device, value.sources, fewer_dims(value.dims, 1)
+            value.tensor and not value.mixed,
+            value.on_model_device,
+            value.sources,
+            dims,
+            evidence=value.evidence,
         )
-    return (
-        Data(True, explicit_cpu=True)
-        if type(value) is Data and value.explicit_cpu and value.tensor
-        else Data()
-    )
+    is_on_cpu = type(value) is Data and value.explicit_cpu and value.tensor
+    return Data(is_on_cpu, explicit_cpu=is_on_cpu)
 
 
 def child_of(layer: Layer) -> Layer:

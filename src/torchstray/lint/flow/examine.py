@@ -5,13 +5,23 @@ import re
 from collections.abc import Iterator
 
 from torchstray.lint.classes import Class, Member, decorators_of
-from torchstray.lint.flow import calls, statements
+from torchstray.lint.flow import calls, hierarchy, signatures, statements
 from torchstray.lint.flow.contents import leaves
 from torchstray.lint.flow.frame import Arguments, Frame, Run
 from torchstray.lint.flow.joins import join
-from torchstray.lint.flow.torch_names import STATEFUL_LAYER
 from torchstray.lint.flow.trace import Slot, Trace
-from torchstray.lint.flow.values import UNKNOWN, Container, Data, Function, Instance, Layer, MemberKind, Value
+from torchstray.lint.flow.values import (
+    UNKNOWN,
+    Const,
+    Container,
+    Data,
+    Device,
+    Function,
+    Instance,
+    Layer,
+    Plain,
+    Value,
+)
 from torchstray.lint.project import File, top_level
 from torchstray.rules.names import FORWARD_PASSES
 
@@ -45,6 +55,7 @@ def trace_file(file: File) -> Trace:
                     member.node, ast.FunctionDef
                 ):
                     _run_function(Function(file, member.node, cls, UNKNOWN), trace, visited)
+    hierarchy.find_second_moves(trace)
     _examine_with_arguments(trace)
     for hook in list(trace.hooks):
         _enter(hook, Arguments(open=True), Run(trace, "hook", before_move=False))
@@ -87,43 +98,6 @@ def instance_of(cls: Class, trace: Trace) -> Instance:
     if cls not in trace.instances:
         _examine(Instance(cls), Arguments(open=True), trace)
     return trace.instances[cls]
-
-
-def descendants(layer: Layer, trace: Trace) -> tuple[list[Layer], list[Instance]]:
-    """A layer with all that is registered below it, and the insides of those that the project defines."""
-    layers: dict[Layer, None] = {}
-    instances: dict[Class, Instance] = {}
-    todo = [layer]
-    while todo:
-        current = todo.pop()
-        if current not in layers:
-            layers[current] = None
-            todo += current.parts
-            if current.cls and current.cls not in instances:
-                instance = instances[current.cls] = instance_of(current.cls, trace)
-                stores = (store for slot in instance.slots.values() for store in slot.stores if store.role)
-                todo += [store.value for store in stores if type(store.value) is Layer]
-    return list(layers), list(instances.values())
-
-
-def has_state(layer: Layer, trace: Trace) -> bool | None:
-    """Whether a layer has parameters or buffers. None if that cannot be seen."""
-    if layer.parts and not layer.cls and not layer.registered:
-        states = {has_state(part, trace) for part in layer.parts if not part.registered and part is not layer}
-        return True if True in states else None if None in states else False
-    if layer.stateful is not None:
-        return layer.stateful
-    layers, instances = descendants(layer, trace)
-    roles = {
-        store.role for instance in instances for slot in instance.slots.values() for store in slot.stores
-    }
-    bases = [base for instance in instances for base in instance.cls.foreign_bases]
-    if roles & {MemberKind.PARAMETER, MemberKind.BUFFER} or any(each.stateful for each in layers):
-        return True
-    if any(base.startswith("torch.") and STATEFUL_LAYER.search(base) for base in bases):
-        return True
-    opaque = any(each.stateful is None and not each.cls and not each.parts for each in layers)
-    return None if opaque or any(instance.cls.has_unknown_base for instance in instances) else False
 
 
 def _examine(instance: Instance, arguments: Arguments, trace: Trace) -> None:
@@ -189,13 +163,34 @@ def _examine_with_arguments(trace: Trace) -> None:
         for cls in pending:
             done.add(cls)
             given = [arguments for _, arguments in trace.constructions[cls]]
+            on_cpu = _devices_left_out(cls, trace)
             guessed = trace.instances.get(cls)
             strays = any(_is_loose(value) for arguments in given for value in arguments.values())
             strays |= any(len(each.positional) > len(_parameters_of(cls)) for each in given)
-            if strays or (guessed and cls.file is trace.file and _depends_on_arguments(guessed)):
+            if strays or on_cpu or (guessed and cls.file is trace.file and _depends_on_arguments(guessed)):
                 instance = Instance(cls)
-                _examine(instance, _merged(given, cls), trace)
+                merged = _merged(given, cls)
+                merged.named.update(dict.fromkeys(on_cpu, Device(name="cpu")))
+                _examine(instance, merged, trace)
                 _keep_outside_uses(guessed, instance)
+
+
+def _devices_left_out(cls: Class, trace: Trace) -> list[str]:
+    """The device parameters that are the CPU by default, which a call omits for an object that moves."""
+    constructor = cls.members.get("__init__")
+    if constructor is None or not isinstance(constructor.node, ast.FunctionDef):
+        return []
+    names, defaults = _parameters_of(cls), constructor.node.args.defaults
+    return [
+        name
+        for name, default in zip(reversed(names), reversed(defaults), strict=False)
+        if signatures.is_device_name(name)
+        and "'cpu'" in ast.unparse(default)
+        and signatures.is_cpu_default(default)
+        for layer, given in trace.constructions[cls]
+        if (layer.moved or layer.registered) and not given.open
+        if names.index(name) >= len(given.positional) and name not in given.named
+    ]
 
 
 def _is_loose(value: Value) -> bool:
@@ -227,6 +222,10 @@ def _merged(given: list[Arguments], cls: Class) -> Arguments:
         for name, value in (*zip(names, arguments.positional, strict=False), *arguments.named.items()):
             if type(value) is Container:
                 value = Container(value.kind, list(value.items), list(value.keys), value.exact)
+            elif signatures.is_device_name(name):
+                value = Device()
+            elif type(value) is Const and isinstance(value.value, bool):
+                value = Plain.NUMBER  # Other callers may choose otherwise.
             if value is not UNKNOWN:
                 merged.named[name] = join(merged.named.get(name, value), value)
     longest = max((arguments.positional for arguments in given), key=len)

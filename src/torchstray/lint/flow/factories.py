@@ -1,6 +1,7 @@
 """Calls that make a tensor, a Parameter or a distribution."""
 
 import ast
+from collections.abc import Callable
 from dataclasses import replace
 
 from torchstray.lint.flow import tensors
@@ -48,6 +49,10 @@ def make_tensor(dotted: str, name: str, arguments: Arguments, frame: Frame) -> V
         )
     data = Data(True, dims=_dims(name, arguments), storage=Storage(), precise=name == "DoubleTensor")
     data.empty = _is_empty(name, arguments)
+    # `torch.Tensor(x)` is `x` itself if that is a tensor.
+    data.conditional = name == "Tensor" and type(first) is Data and first.on_model_device
+    if "out" in arguments.named or (data.conditional and first.tensor):  # type: ignore[union-attr]
+        return Data(True)
     if dotted.startswith("torch.cuda.") or arguments.open or frame.run.default_device:
         data.explicit_device, data.on_model_device = True, not frame.run.before_move
         # `**factory_kwargs` and `*shape` look alike from here, but only the first can carry a device.
@@ -58,6 +63,7 @@ def make_tensor(dotted: str, name: str, arguments: Arguments, frame: Frame) -> V
     may_keep = name in names.CONVERTERS and type(first) is Data and not (first.argument and name == "tensor")
     if not (data.on_model_device or may_keep) and (device is None or is_none(device)):
         on_default_device(data, name, arguments, frame)
+    data.made_on_cpu = frame.run.before_move and not data.explicit_device
     return with_options(data, arguments, frame)
 
 
@@ -150,6 +156,7 @@ def make_parameter(arguments: Arguments, frame: Frame) -> Data:
     result = Data(True, role=MemberKind.PARAMETER, grad=Grad.ASKED if trainable else None, storage=Storage())
     if type(inner) is Data:
         result.dims, result.sources, result.on_model_device = inner.dims, inner.sources, inner.on_model_device
+        result.made_on_cpu, result.explicit_device = inner.made_on_cpu, inner.explicit_device
         note_tie(inner, None, frame)
         if (
             trainable
@@ -173,6 +180,15 @@ def note_tie(original: Value, copy: Layer | Slot | None, frame: Frame) -> None:
     """Record that a new registered tensor is made over the memory of `original`, if that is registered."""
     if type(original) is Data and original.storage and original.storage.role and frame.run.before_move:
         frame.run.trace.ties.append(Tie(frame.site(), original, frame.receiver, copy))
+
+
+def forget_ties(frame: Frame, is_replaced: Callable[[Storage], bool]) -> None:
+    """Drop the ties of this statement whose new tensor takes the place of the original."""
+    ties = frame.run.trace.ties
+    if ties and ties[-1].site.node is frame.statement:
+        storage = ties[-1].original.storage
+        if storage and is_replaced(storage):
+            ties.pop()
 
 
 def make_buffer(arguments: Arguments) -> Data:
@@ -206,7 +222,7 @@ def make_distribution(name: str, arguments: Arguments, frame: Frame) -> Data:
         return UNKNOWN
     result = replace(combine(operands, frame, arguments.node), tensor=True, distribution=True)
     if not operands:
-        result.dims = 0
+        result.dims, result.made_on_cpu = 0, frame.run.before_move
     return result
 
 
@@ -216,7 +232,7 @@ def call_distribution(data: Data, name: str, arguments: Arguments, frame: Frame)
         result = Data(
             True, data.on_model_device, data.sources, SOME_DIMS if shaped else data.dims, storage=Storage()
         )
-        result.distribution = name == "expand"
+        result.distribution, result.made_on_cpu = name == "expand", data.made_on_cpu
         if data.dims == 0 and not (data.on_model_device or data.sources or result.distribution):
             on_default_device(result, name, arguments, frame)
         return result

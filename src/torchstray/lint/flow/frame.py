@@ -40,6 +40,8 @@ class Run:
     visited: set[ast.AST] = field(default_factory=set)
     calls_left: int = 150
     """Bounds the time that one entry can take, whatever its call graph."""
+    has_moved: bool = False
+    """This program has moved a model."""
     compared_devices: bool = False
     no_grad: bool = False
     default_device: str | None = None

@@ -52,6 +52,8 @@ def _join_others(a: Value, b: Value) -> Value:
         return Plain.NUMBER
     if is_text(a) and is_text(b):
         return Plain.TEXT
+    if type(a) is Device and type(b) is Device and a.name != b.name:
+        return replace(a, name=None)
     for kind in (Layer, Container, Device):
         if type(a) is kind or type(b) is kind:
             return a if type(a) is kind else b
@@ -71,13 +73,17 @@ def _join_data(a: Data, b: Data) -> Data:
     sources = (a.sources | b.sources) - a.moved - b.moved
     first, second = (a, b) if (bool(a.sources), a.tensor) >= (bool(b.sources), b.tensor) else (b, a)
     if first.on_model_device and not sources:
-        return Data(a.tensor and b.tensor, True, optional=a.optional or b.optional, mixed=a.mixed or b.mixed)
+        result = Data(
+            a.tensor and b.tensor, True, optional=a.optional or b.optional, mixed=a.mixed or b.mixed
+        )
+        result.evidence = min(a.evidence, b.evidence)
+        return result
     if not first.tensor and not sources:
         return second if second.on_model_device else first
     dims = first.dims
     if a.tensor and b.tensor and a.dims != b.dims and bool(a.sources) == bool(b.sources):
         # A value that stands in for a 0-dim one is taken to be 0-dim, unless it is known not to be.
-        dims = SOME_DIMS if a.dims and b.dims else None if a.dims or b.dims else 0
+        dims = 0 if not (a.dims or b.dims) else None if None in (a.dims, b.dims) else SOME_DIMS
     if first.role and second.tensor and not second.role:
         first, second = second, first
     return replace(
@@ -86,7 +92,11 @@ def _join_data(a: Data, b: Data) -> Data:
         moved=a.moved | b.moved,
         on_model_device=(a.on_model_device or b.on_model_device) and not sources,
         dims=dims,
-        conditional=a.conditional or b.conditional or second.on_model_device,
+        conditional=a.conditional
+        or b.conditional
+        or second.on_model_device
+        or (bool(dims) and 0 in (a.dims, b.dims)),
+        made_on_cpu=a.made_on_cpu or b.made_on_cpu,
         empty=a.empty or b.empty,
         explicit_device=a.explicit_device or b.explicit_device,
         precise=a.precise or b.precise,
@@ -99,6 +109,8 @@ def _join_containers(a: Container, b: Container) -> Container:
     if a.kind == b.kind == "tuple" and a.exact and b.exact and len(a.items) == len(b.items):
         items = [join(x, y) for x, y in zip(a.items, b.items, strict=True)]
         return Container("tuple", items, exact=True, holder=a.holder or b.holder)
+    if a.holder and a.holder is b.holder and a.items and a.kind != "dict":
+        a.items += [item for item in b.items if item not in a.items][: MAX_ITEMS - len(a.items)]
     if a.holder or b.holder:
         # Whatever is appended next must reach the container that the attribute holds.
         return a if a.holder and (a.items or not b.holder) else b

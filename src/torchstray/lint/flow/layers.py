@@ -14,6 +14,7 @@ from torchstray.lint.flow.values import (
     Container,
     Data,
     Device,
+    Evidence,
     Grad,
     Layer,
     MemberKind,
@@ -27,7 +28,12 @@ from torchstray.lint.flow.values import (
     name_in,
     prove_tensor,
 )
-from torchstray.rules.names import FORWARD_PASSES
+from torchstray.rules.names import FORWARD_PASSES, MOVES
+
+_LISTINGS = frozenset(
+    {"parameters", "buffers", "children", "modules", "values", "items"}
+    | {"named_parameters", "named_children", "named_modules"}
+)
 
 
 def new_layer(name: str, stateful: bool | None, arguments: Arguments, frame: Frame) -> Layer:
@@ -123,6 +129,9 @@ def call_layer(layer: Layer, arguments: Arguments, frame: Frame, method: str = "
     if layer.name.endswith("Loss") and from_torch:
         prove_tensor(arguments.get(1))
     if run.before_move:
+        note_step(layer, "call", arguments, frame)
+        if layer.moved:
+            run.trace.layer_inputs.update(data_in(arguments.values(), frame))
         given = any(each.tensor for each in data_in(arguments.values(), frame))
         if layer.cls and method != "forward" and given:
             return calls.call_method(examine.instance_of(layer.cls, run.trace), method, arguments, frame)
@@ -156,12 +165,13 @@ def _apply_layer(
     if partner is None:
         if layer.stateful is False and operands:
             return Data(True, sources=operands[0].sources, dims=operands[0].dims)
-        return Data(on_model_device=layer.registered and not strays)
+        return Data(on_model_device=layer.registered and not strays, evidence=Evidence.INPUT)
     seen = layer.cls is None and layer.stateful is not None and layer.name != "CTCLoss"
     for stray in strays:
-        frame.record(UseKind.MIXED if seen else UseKind.PASSED, stray, arguments.node, partner)
+        frame.record(UseKind.MIXED if seen else UseKind.COMBINED, stray, arguments.node, partner)
     frame.record(UseKind.MIXED, Data(True, sources=layer.sources, dims=1), arguments.node, partner)
-    return Data(True, True) if seen or layer.name == "Sequential" else Data(partner.tensor, True, mixed=True)
+    is_tensor = seen or layer.name == "Sequential"
+    return Data(is_tensor or partner.tensor, True, evidence=partner.evidence, mixed=not is_tensor)
 
 
 def call_method(layer: Layer, name: str, arguments: Arguments, frame: Frame) -> Value:
@@ -176,16 +186,12 @@ def call_method(layer: Layer, name: str, arguments: Arguments, frame: Frame) -> 
     if name in ("append", "extend", "insert", "add_module", "register_module", "update"):
         adopt(layer, arguments.positional)
         return layer
-    if name in ("parameters", "buffers"):
-        return Container(
-            "iterator", [state_of(layer, "weight" if name == "parameters" else "running_mean", frame)]
-        )
-    if name in ("children", "modules", "values"):
-        return Container("iterator", [child_of(layer)])
-    if name in ("items", "named_children", "named_modules"):
-        return Container("iterator", [Container("tuple", [Plain.TEXT, child_of(layer)], exact=True)])
+    if name in _LISTINGS:
+        return Container("iterator", [_listed(layer, name, frame)])
     if name == "forward" or (layer.cls and name in layer.cls.members):
         return call_layer(layer, arguments, frame, name)
+    if name == "register_parameter":
+        factories.forget_ties(frame, lambda storage: storage.layer is layer)
     if name == "register_buffer":
         # Whatever is assigned to this name later stays registered.
         layer.extras[name_in(arguments.get(0))] = Slot("", SlotScope.EXTRA)
@@ -194,20 +200,34 @@ def call_method(layer: Layer, name: str, arguments: Arguments, frame: Frame) -> 
     return escape(arguments, frame)
 
 
+def _listed(layer: Layer, method: str, frame: Frame) -> Value:
+    """Any element of what a method such as `parameters` or `named_children` gives."""
+    what = method.removeprefix("named_")
+    if what == "parameters" and "param" in getattr(frame.function, "name", ""):
+        _mark_optimized(layer)
+    state = {"parameters": "weight", "buffers": "running_mean"}.get(what)
+    element = state_of(layer, state, frame) if state else child_of(layer)
+    is_named = method == "items" or what != method
+    return Container("tuple", [Plain.TEXT, element], exact=True) if is_named else element
+
+
 def _verb(name: str, arguments: Arguments) -> str:
     if name == "load_state_dict" and is_true(arguments.named.get("assign")):
         return "assign"
-    if name in ("to", "cuda"):
+    if name in MOVES:
         target = destination(name, arguments)
         named = target.name if type(target) is Device else getattr(target, "value", None)
-        return "cast" if target is None or named == "cpu" else "to"
+        return "cast" if target is None else "cpu" if named == "cpu" else "to"
     return name
 
 
 def note_step(subject: Layer | Optimizer, verb: str, arguments: Arguments | None, frame: Frame) -> None:
-    if frame.run.before_move:
-        site = frame.site(arguments.node if arguments else None)
-        frame.run.trace.steps.append(Step(subject, verb, site, frame.run.branch))
+    run = frame.run
+    if run.before_move:
+        run.has_moved |= verb == "to"
+        run.trace.steps.append(
+            Step(subject, verb, frame.site(arguments.node if arguments else None), run.branch)
+        )
 
 
 def state_of(layer: Layer, name: str, frame: Frame) -> Data:
@@ -215,7 +235,9 @@ def state_of(layer: Layer, name: str, frame: Frame) -> Data:
     role = MemberKind.BUFFER if name in names.LAYER_BUFFERS else MemberKind.PARAMETER
     storage = Storage(role, layer=layer)
     grad = Grad.ASKED if role is MemberKind.PARAMETER else None
-    return Data(True, not frame.run.before_move, dims=SOME_DIMS, role=role, grad=grad, storage=storage)
+    state = Data(True, not frame.run.before_move, dims=SOME_DIMS, role=role, grad=grad, storage=storage)
+    state.made_on_cpu = frame.run.before_move and layer.site is not None and not layer.moved
+    return state
 
 
 def attribute(layer: Layer, name: str, frame: Frame) -> Value:
@@ -239,6 +261,7 @@ def attribute(layer: Layer, name: str, frame: Frame) -> Value:
 def assign(layer: Layer, name: str, value: Value, frame: Frame) -> None:
     """`layer.name = value`, or `layer[name] = value`."""
     layer.touched = True
+    factories.forget_ties(frame, lambda storage: storage.layer is layer)
     adopt(layer, [value] if type(value) is not Container else [])
     if type(value) is Layer and value.site and value.stateful:
         note_step(layer, "replace", None, frame)
@@ -271,6 +294,13 @@ def make_optimizer(arguments: Arguments, frame: Frame) -> Optimizer:
     for each in given:
         if each.storage:
             each.storage.optimized = True
+    for layer in layers:
+        _mark_optimized(layer)
     optimizer = Optimizer(layers)
     note_step(optimizer, "optimize", arguments, frame)
     return optimizer
+
+
+def _mark_optimized(layer: Layer) -> None:
+    for part in family(layer.whole or layer):
+        part.optimized = True

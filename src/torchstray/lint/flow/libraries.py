@@ -12,8 +12,10 @@ from torchstray.lint.flow.contents import data_in
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.joins import join_all
 from torchstray.lint.flow.mixing import combine
+from torchstray.lint.flow.trace import UseKind
 from torchstray.lint.flow.values import (
     NONE,
+    SOME_DIMS,
     UNKNOWN,
     Const,
     Container,
@@ -43,6 +45,8 @@ def call(dotted: str, arguments: Arguments, frame: Frame) -> Value:
     if special:
         return special(arguments, frame)
     name = last_part(dotted)
+    if dotted.startswith("torch.distributed.") and name in names.COLLECTIVES:
+        return _call_collective(arguments, frame)
     if dotted.startswith("torch."):
         return _call_torch(dotted, name, arguments, frame)
     builtin = containers.call_builtin(dotted, arguments, frame)
@@ -99,6 +103,15 @@ def _call_torch(dotted: str, name: str, arguments: Arguments, frame: Frame) -> V
     if not names.TENSOR_FUNCTION.fullmatch(dotted):
         return UNKNOWN
     return tensors.call_function(name, arguments, frame)
+
+
+def _call_collective(arguments: Arguments, frame: Frame) -> Value:
+    """NCCL takes no CPU tensor, not even a 0-dim one. Another group may use gloo, which does."""
+    if "group" not in arguments.named and "gloo" not in frame.file.source.text:
+        for data in data_in(arguments.values(), frame):
+            if data.tensor:
+                frame.record(UseKind.SHARED, replace(data, dims=SOME_DIMS), arguments.node, Data(True, True))
+    return NONE
 
 
 def _getattr(arguments: Arguments, frame: Frame) -> Value:

@@ -5,7 +5,7 @@ from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.contents import data_in, layers_in, register
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.mixing import combine
-from torchstray.lint.flow.trace import Slot, SlotScope
+from torchstray.lint.flow.trace import Site, Slot, SlotScope
 from torchstray.lint.flow.values import (
     NONE,
     UNKNOWN,
@@ -42,7 +42,8 @@ def call(instance: Instance, name: str, arguments: Arguments, frame: Frame) -> V
         slots.write(instance, name_in(arguments.get(0)), arguments.get(1), frame)
         return NONE
     if name in ("parameters", "buffers"):
-        return layers.call_method(Layer(instance.cls.name, registered=True), name, arguments, frame)
+        site = Site(instance.cls.file, instance.cls.node)
+        return layers.call_method(Layer(instance.cls.name, site, registered=True), name, arguments, frame)
     if name in names.RETURN_THE_LAYER or name == "_apply":
         return instance
     if name in ("forward", "_conv_forward") and instance.cls.has_unknown_base:

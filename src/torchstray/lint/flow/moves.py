@@ -13,7 +13,9 @@ from torchstray.lint.flow.values import (
     Const,
     Data,
     Device,
+    Evidence,
     Grad,
+    MemberKind,
     Plain,
     Symbol,
     Value,
@@ -86,9 +88,11 @@ def _sent(data: Data, target: Value, frame: Frame, node: Positioned | None) -> D
     if frame.run.before_move:
         if not data.tensor:
             return replace(data, explicit_device=True) if data.argument else UNKNOWN
-        if name == "cpu":
+        # A Parameter that was made on a device is not copied by a move there.
+        if name == "cpu" or (data.role is MemberKind.PARAMETER and data.explicit_device):
             return data
         result = combine([data], frame, node)
+        result.made_on_cpu &= type(target) is Device and target.optional
         result.explicit_device, result.argument, result.distribution = True, data.argument, data.distribution
         return result
     frame.record(UseKind.MOVED, data, node)
@@ -98,7 +102,9 @@ def _sent(data: Data, target: Value, frame: Frame, node: Positioned | None) -> D
     result = Data(data.tensor, name != "cpu", dims=data.dims, moved=data.sources | data.moved)
     result.explicit_cpu = name == "cpu"
     if (type(target) is Device and target.unknown) or (type(target) is Data and not target.on_model_device):
-        result.on_model_device = data.on_model_device
+        result.on_model_device, result.evidence = data.on_model_device, data.evidence
+    elif data.on_model_device and name != "cpu":
+        data.evidence = Evidence.GUESS  # The code expects it to arrive somewhere else.
     slot = _remembering(target)
     if slot is not None:
         remembered = frame.run.trace.remembered_devices.setdefault(slot, RememberedDevice(slot))

@@ -69,7 +69,9 @@ def define_static(
 
 def read_slot(slot: Slot, frame: Frame) -> Value:
     value = slot.stores[0].value if slot.stores else UNKNOWN
-    if type(value) in (Device, Const) or (type(value) is Layer and slot.scope is SlotScope.GLOBAL):
+    if type(value) is Device or (type(value) is Const and value.value == "cpu"):
+        return Device()  # A setting, which is changed together with the model's device.
+    if type(value) is Const or (type(value) is Layer and slot.scope is SlotScope.GLOBAL):
         return value
     if type(value) is Data and value.explicit_device and slot.scope is SlotScope.GLOBAL:
         return Data(True, not frame.run.before_move)  # A script puts its globals where it puts its model.

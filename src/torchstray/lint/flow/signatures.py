@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import replace
 
 from torchstray.lint.classes import Class, is_module_name, last_part, resolve_expression
 from torchstray.lint.flow import scopes
@@ -17,12 +18,14 @@ from torchstray.lint.flow.values import (
     Container,
     Data,
     Device,
+    Evidence,
     Function,
     Layer,
     MemberKind,
     Plain,
     Storage,
     Value,
+    guessed_input,
     is_none,
     is_number,
     is_text,
@@ -41,6 +44,7 @@ _CONTAINER_TYPES = {"list": "list", "tuple": "tuple", "dict": "dict", "sequence"
 _NUMBER_NAME = re.compile(
     r"(?:n|num)_\w+|(?:\w+_)?(?:len|length|dim|epoch|channels)|n|dims?|batch_size|width|height"
 )
+_KEPT_ON_CPU = re.compile(r"(?:^|_)(?:lens|lengths?|sizes?|shapes?|state_dict)$")
 _MAX_NESTING = 4
 
 
@@ -61,13 +65,8 @@ def bind(function: Function, arguments: Arguments, frame: Frame) -> None:
             value = _default(parameter.arg, default, frame)
         elif value is None:
             value = _guess(parameter, default, frame)
-            if (
-                type(value) is Data
-                and value.on_model_device
-                and index == 1
-                and frame.run.entry in FORWARD_PASSES
-            ):
-                value.first_input = default is None
+            if type(value) is Data and value.on_model_device:
+                _weigh_input(value, parameter, index == 1, default is not None, frame)
         elif _is_vague(value) and (parameter.annotation or default):
             value = _refine(value, parameter, default, frame)
         frame.names[parameter.arg] = value
@@ -76,6 +75,21 @@ def bind(function: Function, arguments: Arguments, frame: Frame) -> None:
         frame.names[signature.vararg.arg] = Container("tuple", rest, exact=not arguments.open)
     if signature.kwarg:
         frame.names[signature.kwarg.arg] = UNKNOWN
+
+
+def _weigh_input(data: Data, parameter: ast.arg, is_first: bool, is_optional: bool, frame: Frame) -> None:
+    """Say how sure it is that an argument from outside is a tensor on the model's device."""
+    is_forward = frame.run.entry in FORWARD_PASSES
+    is_other_type = (
+        not data.tensor and parameter.annotation and "Tensor" not in ast.unparse(parameter.annotation)
+    )
+    data.first_input = is_forward and is_first and not (is_optional or is_other_type)
+    if is_other_type or _KEPT_ON_CPU.search(parameter.arg):
+        data.evidence = Evidence.GUESS
+    elif data.tensor or data.first_input:
+        data.evidence = Evidence.PROOF if is_forward else Evidence.INPUT
+    else:
+        data.evidence = Evidence.INPUT if is_forward and not is_optional else Evidence.GUESS
 
 
 def _is_vague(value: Value) -> bool:
@@ -93,7 +107,9 @@ def _refine(value: Value, parameter: ast.arg, default: ast.expr | None, frame: F
         return guess if isinstance(guess, Plain | Device | Container | Layer) else value
     if frame.run.before_move:
         return guess if guess.tensor and getattr(frame.function, "name", "") == "__init__" else value
-    return guess if guess.tensor and getattr(value, "on_model_device", False) else value
+    if not (guess.tensor and type(value) is Data and value.on_model_device):
+        return value
+    return replace(guess, evidence=value.evidence)
 
 
 def _default(name: str, node: ast.expr, frame: Frame) -> Value:
@@ -106,15 +122,24 @@ def _default(name: str, node: ast.expr, frame: Frame) -> Value:
 
 
 def _outsider(frame: Frame) -> Data:
-    return (
-        Data(argument=frame.run.entry == "__init__") if frame.run.before_move else Data(on_model_device=True)
-    )
+    return Data(argument=frame.run.entry == "__init__") if frame.run.before_move else guessed_input()
+
+
+def is_device_name(parameter: str) -> bool:
+    return parameter == "device" or parameter.endswith("_device")
+
+
+def is_cpu_default(default: ast.expr | None) -> bool:
+    match default:
+        case ast.Constant(None | "cpu") | ast.Call(args=[ast.Constant("cpu")]):
+            return True
+    return False
 
 
 def _guess(parameter: ast.arg, default: ast.expr | None, frame: Frame) -> Value:
     name = parameter.arg
-    if name == "device" or name.endswith("_device"):
-        return Device()
+    if is_device_name(name):
+        return Device(optional=is_cpu_default(default))
     if name == "dtype":
         return Plain.DTYPE
     if _NUMBER_NAME.fullmatch(name) and parameter.annotation is None:

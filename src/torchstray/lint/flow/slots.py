@@ -28,7 +28,7 @@ from torchstray.lint.flow.values import (
     Value,
     is_none,
 )
-from torchstray.rules.names import FORWARD_PASSES
+from torchstray.rules.names import FORWARD_PASSES, TENSOR_UPLOADS
 
 _PROPERTIES = frozenset({"property", "cached_property", "lazy_property"})
 
@@ -69,6 +69,8 @@ def read(instance: Instance, name: str, frame: Frame) -> Value:
         slot = slot or slot_of(instance, name)
     if frame.run.before_move:
         slot.early_readers.add(frame.function)
+        if frame.run.has_moved and not frame.run.entry:
+            slot.readers.add("")
         return join_all(store.value for store in slot.lasting())
     slot.readers.add(frame.run.entry)
     fresh = frame.run.fresh.get(slot)
@@ -112,7 +114,9 @@ def _foreign_attribute(instance: Instance, name: str, frame: Frame) -> Value | N
     if role is None:
         return None
     grad = Grad.ASKED if role is MemberKind.PARAMETER else None
-    return Data(True, not frame.run.before_move, dims=SOME_DIMS, role=role, grad=grad, storage=Storage(role))
+    state = Data(True, not frame.run.before_move, dims=SOME_DIMS, role=role, grad=grad, storage=Storage(role))
+    state.made_on_cpu = frame.run.before_move
+    return state
 
 
 def _foreign_role(instance: Instance, name: str) -> MemberKind | None:
@@ -153,6 +157,7 @@ def write(
         store.ready = instance.initialised is not None
         store.role = role or _role_of(value) or _role_of_name(slot, instance, store)
     if store.role:
+        factories.forget_ties(frame, lambda storage: storage.store in slot.stores)
         _register(slot, store, frame)
     elif isinstance(value, Holder):
         value.holder = value.holder or slot
@@ -190,8 +195,13 @@ def _register(slot: Slot, store: SlotWrite, frame: Frame) -> None:
             value.storage.role, value.storage.store = store.role, store
         elif store.role is MemberKind.BUFFER and not any(each.value is value for each in slot.stores):
             factories.note_tie(value, slot, frame)
-        if frame.run.entry in FORWARD_PASSES and value.dims:
+        if frame.run.entry in FORWARD_PASSES and value.dims and not _is_moved_at_use(slot, frame):
             frame.record(UseKind.STORED, value, None)
+
+
+def _is_moved_at_use(slot: Slot, frame: Frame) -> bool:
+    text = frame.file.source.lines_of(frame.owner.node if frame.owner else frame.statement)
+    return any(f".{slot.name}.{move}(" in text for move in TENSOR_UPLOADS)
 
 
 def probe(instance: Instance, name: str, frame: Frame) -> None:

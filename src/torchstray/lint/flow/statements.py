@@ -111,7 +111,7 @@ def _batch(node: ast.For) -> Value | None:
             return None
     if "loader" not in ast.unparse(source).lower():
         return None
-    batch = containers.pair(*(Data(True) for _ in target.elts))
+    batch = containers.pair(*(Data(True, made_on_cpu=True) for _ in target.elts))
     return containers.pair(Plain.NUMBER, batch) if counted else batch
 
 
@@ -160,7 +160,7 @@ def _augmented_assign(node: ast.AugAssign, frame: Frame) -> None:
     elif type(target) is Layer:
         layers.adopt(target, [value])
     elif type(target) is Data and target.tensor:
-        if target.dims == 0 and type(value) is Data and value.tensor:
+        if target.dims == 0 and target.sources and type(value) is Data and value.tensor:
             # A 0-dim CPU tensor may be read by an operation on the device, but not written.
             target = replace(target, dims=SOME_DIMS) if value.on_model_device else target
         frame.record(UseKind.WRITTEN, target, node)

@@ -16,11 +16,13 @@ from torchstray.lint.flow.values import (
     Container,
     Data,
     Device,
+    Evidence,
     Grad,
     Plain,
     Storage,
     Symbol,
     Value,
+    guessed_input,
     is_false,
     is_none,
     is_number,
@@ -40,7 +42,7 @@ def call_function(name: str, arguments: Arguments, frame: Frame) -> Value:
         return _like(first, arguments, frame)
     if name.endswith("_") and type(first) is Data and frame.run.before_move:
         return first
-    result = _operate(name, arguments.positional, arguments, frame)
+    result = _operate(name, arguments.positional, arguments, frame, UseKind.COMBINED)
     result = Data(True) if result is UNKNOWN else result
     prove_tensor(result)
     return result
@@ -55,11 +57,19 @@ def _like(model: Data, arguments: Arguments, frame: Frame) -> Data:
         storage=Storage(),
         explicit_device=model.explicit_device,
     )
-    result.conditional = model.conditional
+    result.conditional, result.evidence = model.conditional, model.evidence
+    result.made_on_cpu = model.made_on_cpu
     return with_options(result, arguments, frame)
 
 
-def _operate(name: str, positional: list[Value], arguments: Arguments, frame: Frame) -> Value:
+def _operate(
+    name: str,
+    positional: list[Value],
+    arguments: Arguments,
+    frame: Frame,
+    otherwise: UseKind = UseKind.PASSED,
+) -> Value:
+    """`otherwise` is the use that a mix counts as, unless `name` is known to refuse it."""
     strict = name in names.NEED_TENSORS
     if name in ("pack_padded_sequence", "tensor_split"):
         for indices in data_in(positional[1:2], frame):
@@ -77,9 +87,12 @@ def _operate(name: str, positional: list[Value], arguments: Arguments, frame: Fr
         weight = arguments.named.get("weight") or arguments.named.get("pos_weight")
         if type(weight) is Data and weight.argument:
             operands.append(replace(weight, tensor=True))
-    result = combine(operands, frame, arguments.node, strict)
+    use = UseKind.MIXED if name.removesuffix("_") in names.REFUSE_MIXED_DEVICES else otherwise
+    result = combine(operands, frame, arguments.node, strict, use)
     if result is not UNKNOWN and not result.on_model_device:
         _shape(result, name, positional, arguments)
+    elif name in names.REDUCTIONS and result.on_model_device and len(positional) < 2 and not arguments.named:
+        result.dims = 0
     return Container("tuple", [result]) if name in names.SPLITS and result.tensor else result
 
 
@@ -115,6 +128,8 @@ def call_method(data: Data, name: str, arguments: Arguments, frame: Frame) -> Va
     if name in names.TENSOR_ONLY_METHODS and not data.tensor and data is not UNKNOWN:
         if data.sources or data.argument:
             data = replace(data, tensor=True, argument=False)
+        prove_tensor(data)
+    if name in names.REDUCTIONS and data.on_model_device and data.evidence is Evidence.PROOF:
         prove_tensor(data)
     if name == "numpy":
         frame.record(UseKind.NEEDS_CPU, data, arguments.node)
@@ -157,7 +172,7 @@ def _unknown_method(data: Data, name: str, arguments: Arguments, frame: Frame) -
     if data.sources and name in (*names.SHARED_METHODS, "get", "log_prob"):
         return combine([data, *data_in(arguments.positional[name == "get" :], frame)], frame, arguments.node)
     result = escape(arguments, frame)
-    return Data(on_model_device=True) if data.on_model_device else result
+    return guessed_input() if data.on_model_device else result
 
 
 def escape(arguments: Arguments, frame: Frame) -> Data:
@@ -171,7 +186,7 @@ def escape(arguments: Arguments, frame: Frame) -> Data:
     for operand in operands:
         if operand.tensor and operand.dims != 0:
             frame.record(UseKind.PASSED, operand, arguments.node, partner)
-    return Data(on_model_device=True)
+    return guessed_input()
 
 
 def _in_place(data: Data, name: str, arguments: Arguments, frame: Frame) -> Data:
@@ -190,9 +205,10 @@ def attribute(data: Data, name: str, frame: Frame) -> Value:
         if data.on_model_device and not data.optional:
             prove_tensor(data)
         unknown = data.tensor and not (data.on_model_device or data.sources or data.role)
-        return Device(
-            name="cpu" if data.explicit_cpu else None, beside=sources_of_tensor(data), unknown=unknown
+        on_cpu = data.explicit_cpu or (
+            data.made_on_cpu and not data.explicit_device and frame.run.entry == "__init__"
         )
+        return Device(name="cpu" if on_cpu else None, beside=sources_of_tensor(data), unknown=unknown)
     if name == "shape":
         if data.on_model_device:
             prove_tensor(data)
@@ -206,20 +222,22 @@ def attribute(data: Data, name: str, frame: Frame) -> Value:
         result.storage, result.view = data.storage, True
         result.grad = None if name == "data" else result.grad
         return result
-    return Data(on_model_device=True) if data.on_model_device and not data.tensor else UNKNOWN
+    return guessed_input() if data.on_model_device and not data.tensor else UNKNOWN
 
 
 def index(data: Data, key: Value, frame: Frame, node: ast.expr) -> Data:
     """`data[key]`. An index may be on the CPU whatever it indexes, but not the other way round."""
     if data.on_model_device and not frame.run.before_move:
-        return Data(data.tensor, True, storage=data.storage, view=True)
+        dims = 0 if is_number(key) else None  # It may be one element, which any tensor takes as an index.
+        return Data(data.tensor, True, dims=dims, evidence=data.evidence, storage=data.storage, view=True)
     if not (data.tensor or data.sources):
         return UNKNOWN
     keys = key.items if type(key) is Container and key.kind == "tuple" and key.exact else [key]
     tensors = [each for each in keys if type(each) is Data and each.tensor]
-    partner = next((each for each in tensors if each.on_model_device), None)
-    if partner and data.tensor:
-        return combine([replace(data, dims=SOME_DIMS), partner], frame, node)
+    partner = next((each for each in keys if type(each) is Data and each.on_model_device), None)
+    if partner and partner.dims != 0 and data.tensor:
+        frame.record(UseKind.INDEXED, replace(data, dims=SOME_DIMS), node, partner)
+        tensors += [partner] if partner.first_input else []
     result = combine([data], frame, node)
     if not tensors:
         result.storage, result.view = data.storage, True

@@ -38,7 +38,7 @@ HOST_ARGUMENTS = _words(
     "pack_padded_sequence pad_packed_sequence tensor_split split split_with_sizes ctc_loss copy_"
     " view reshape expand repeat view_as reshape_as expand_as narrow roll pad interpolate unflatten resize_"
     " new_tensor new_zeros new_ones new_empty new_full new fill_ topk chunk permute transpose"
-    " multinomial multi_head_attention_forward sort triu tril one_hot select"
+    " multinomial multi_head_attention_forward sort triu tril one_hot select index_put index_put_"
 )
 """Only the first operand's device matters: the rest are sizes, are copied, or must be on the CPU."""
 NEED_TENSORS = _words(
@@ -47,6 +47,20 @@ NEED_TENSORS = _words(
     " grid_sample"
 )
 """Every operand that is not a number by its position is a tensor of at least one dimension."""
+REFUSE_MIXED_DEVICES = NEED_TENSORS | _words(
+    "add sub subtract mul multiply div divide true_divide floor_divide pow remainder fmod atan2 hypot xlogy"
+    " logaddexp maximum minimum max min eq ne gt ge lt le logical_and logical_or logical_xor where lerp"
+    " addcmul addcdiv clamp clip masked_fill masked_select masked_scatter scatter scatter_add scatter_reduce"
+    " index_add index_fill index_copy take take_along_dim repeat_interleave bucketize searchsorted isin"
+    " cross kron tensordot baddbmm hstack vstack concatenate complex polar dist solve cholesky_solve stft"
+    " istft normal cosine_similarity pairwise_distance layer_norm group_norm batch_norm prelu"
+    " scaled_dot_product_attention mse_loss l1_loss smooth_l1_loss huber_loss nll_loss cross_entropy"
+    " binary_cross_entropy kl_div binary_cross_entropy_with_logits kl_divergence"
+)
+"""The calls that prove a mix to be an error, also in place. A test holds them against the simulator."""
+COLLECTIVES = _words(
+    "all_reduce reduce broadcast all_gather all_gather_into_tensor reduce_scatter_tensor all_to_all_single"
+)
 
 VIEWS = _words(
     "view reshape t transpose permute squeeze unsqueeze expand expand_as view_as flatten narrow detach"

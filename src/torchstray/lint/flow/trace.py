@@ -33,6 +33,12 @@ class UseKind(Enum):
 
     MIXED = auto()
     """Computed with something on the model's device."""
+    COMBINED = auto()
+    """The same, by a layer or a function of torch that may accept it."""
+    INDEXED = auto()
+    """Indexed with something on the model's device."""
+    SHARED = auto()
+    """Given to a collective of the default process group."""
     PASSED = auto()
     """Given to unknown code, together with something on the model's device."""
     RETURNED = auto()
@@ -59,14 +65,6 @@ class Use:
     value: Data | None = None
     partner: Data | None = None
     branch: Branch = ()
-
-    @property
-    def certain(self) -> bool:
-        """Whether the real device is sure to refuse it."""
-        if self.kind is not UseKind.MIXED or not self.value or not self.partner:
-            return False
-        is_tensor = self.partner.tensor or self.partner.first_input
-        return is_tensor and self.value.dims is not None and not self.value.conditional
 
     @property
     def needs_elements(self) -> bool:
@@ -104,8 +102,7 @@ class SlotWrite:
         return Site(self.file, self.statement)
 
     def excludes(self, other: SlotWrite) -> bool:
-        """Whether the two are in different arms of one condition."""
-        return any(a[0] is b[0] and a[1] != b[1] for a, b in zip(self.branch, other.branch, strict=False))
+        return exclusive(self.branch, other.branch)
 
     def rules_out(self, use: Use) -> bool:
         """Whether they are in opposite arms of tests of one option, such as `causal` and `self.causal`."""
@@ -115,6 +112,11 @@ class SlotWrite:
     def encloses(self, other: SlotWrite) -> bool:
         """Whether this one runs whenever the other does."""
         return other.branch[: len(self.branch)] == self.branch
+
+
+def exclusive(first: Branch, second: Branch) -> bool:
+    """Whether the two are in different arms of one condition."""
+    return any(a[0] is b[0] and a[1] != b[1] for a, b in zip(first, second, strict=False))
 
 
 def _options(branch: Branch) -> Iterator[tuple[str, int]]:
@@ -224,7 +226,7 @@ class Step:
 
     subject: Layer | Optimizer
     verb: str
-    """A method's name, or `replace`, `inspect`, `optimize` or `assign`."""
+    """A method's name, or `call`, `cast`, `replace`, `inspect`, `optimize` or `assign`."""
     site: Site
     branch: Branch
 
@@ -250,4 +252,10 @@ class Trace:
     ties: list[Tie] = field(default_factory=list)
     hooks: list[Function] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    layer_inputs: set[Data] = field(default_factory=set)
+    """What a program gives to a model that it has moved."""
+    moved_after_call: set[Class] = field(default_factory=set)
+    """The classes of which a program calls an object, moves it, and calls it again."""
+    moved_to_cpu: set[Class] = field(default_factory=set)
+    """Those of which it moves an object to the CPU, and then calls it."""
     distributions: dict[ast.Call, Arguments] = field(default_factory=dict)

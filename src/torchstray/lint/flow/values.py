@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import TYPE_CHECKING
 
 from torchstray.lint.classes import Class
@@ -35,6 +35,17 @@ class Grad(Enum):
     """It was computed from a Parameter that nothing registers."""
     DERIVED = auto()
     """It was computed from a registered Parameter."""
+
+
+class Evidence(IntEnum):
+    """Why a value is taken to be on the model's device. Weakest first."""
+
+    GUESS = auto()
+    """It came from unknown code, or from a caller that may pass anything."""
+    INPUT = auto()
+    """It is an untyped input of a forward pass, or a tensor given to another method."""
+    PROOF = auto()
+    """It is registered, was sent there, is a forward pass's tensor, or is computed from one of these."""
 
 
 class Plain(Enum):
@@ -88,6 +99,10 @@ class Data:
     storage: Storage | None = None
     view: bool = False
     """It shares `storage` with a different tensor object."""
+    evidence: Evidence = Evidence.PROOF
+    """For `on_model_device`."""
+    made_on_cpu: bool = False
+    """On some path it is made before the move, on the default device."""
     explicit_device: bool = False
     """It was put on a device that was named when it was built."""
     precise: bool = False
@@ -120,6 +135,8 @@ class Device:
     """The sources of the tensor whose device it is."""
     unknown: bool = False
     """It is that of a tensor that may be anywhere."""
+    optional: bool = False
+    """It is an argument that is the CPU when the caller leaves it out."""
 
 
 @dataclass(slots=True, eq=False)
@@ -165,6 +182,8 @@ class Layer:
     """It is a child of some other layer."""
     escaped: bool = False
     """It was handed to code that may register it."""
+    optimized: bool = False
+    """The code gives its parameters to an optimizer, or lists them, by itself."""
     frozen: bool = False
     moved: bool = False
     touched: bool = False
@@ -228,6 +247,11 @@ Value = Plain | Const | Data | Device | Symbol | Holder | Instance | Optimizer |
 UNKNOWN = Data()
 """Shared, so nothing may be learnt about it."""
 NONE = Const(None)
+
+
+def guessed_input() -> Data:
+    """Something unknown that came with the model's inputs, and so may be on their device."""
+    return Data(on_model_device=True, evidence=Evidence.GUESS)
 
 
 def is_none(value: Value) -> bool:

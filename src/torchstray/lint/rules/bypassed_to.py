@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from torchstray.lint.classes import Class
 from torchstray.lint.diagnostic import Diagnostic, diagnose
+from torchstray.lint.flow.hierarchy import has_state
 from torchstray.lint.flow.trace import Site, Trace
-from torchstray.lint.flow.values import Instance
+from torchstray.lint.flow.values import Instance, Layer, Value
+from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY
 from torchstray.lint.rules.context import RuleContext, blame
-from torchstray.lint.strays import Harm, StrayKind, later_stores
+from torchstray.lint.strays import StrayKind, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule, remedies, wording
 from torchstray.rules.names import MOVES
@@ -19,8 +21,8 @@ _MOVES_BY_HAND = re.compile(r"\bself\.apply\(|\braise\b|children\(|modules\(|par
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
     yield from _never_called(context)
-    for instance in context.trace.instances.values():
-        yield from _skips_super(instance)
+    for instance in list(context.trace.instances.values()):
+        yield from _skips_super(instance, context.trace)
 
 
 def is_only_a_root(cls: Class, trace: Trace) -> bool:
@@ -31,15 +33,15 @@ def is_only_a_root(cls: Class, trace: Trace) -> bool:
 
 def _never_called(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.CONSTANT, StrayKind.DISTRIBUTION, StrayKind.ALIAS):
-        mover, harm = stray.mover, stray.harm()
+        mover, harm = stray.mover, context.harm(stray)
         if mover is None or stray.instance is None or harm.severity is Severity.NOTE:
             continue
         cls = stray.instance.cls
         movers = {store.entry for store in later_stores(stray.slot)}
         if "to" in movers and is_only_a_root(cls, context.trace):
-            harm = Harm(Severity.NOTE, harm.site)
+            harm = harm.at_most(HARMLESS)
         elif cls not in context.trace.constructions or is_only_a_root(cls, context.trace):
-            harm = Harm(Severity.WARNING, harm.site)
+            harm = harm.at_most(GUESSED if "to" in movers else LIKELY)
         yield blame(
             Rule.BYPASSED_TO,
             stray,
@@ -48,7 +50,7 @@ def _never_called(context: RuleContext) -> Iterator[Diagnostic]:
         )
 
 
-def _skips_super(instance: Instance) -> Iterator[Diagnostic]:
+def _skips_super(instance: Instance, trace: Trace) -> Iterator[Diagnostic]:
     cls = instance.cls
     for name in sorted(cls.own.keys() & MOVES):
         node = cls.own[name].node
@@ -59,7 +61,7 @@ def _skips_super(instance: Instance) -> Iterator[Diagnostic]:
             slot.name
             for slot in instance.slots.values()
             if name not in slot.readers
-            and any(store.role and _has_state(store.value) for store in slot.stores)
+            and any(store.role and _has_state(store.value, trace) for store in slot.stores)
         ]
         if left:
             yield diagnose(
@@ -73,7 +75,5 @@ def _skips_super(instance: Instance) -> Iterator[Diagnostic]:
             )
 
 
-def _has_state(value: object) -> bool:
-    return bool(
-        getattr(value, "tensor", False) or getattr(value, "stateful", False) or getattr(value, "cls", None)
-    )
+def _has_state(value: Value, trace: Trace) -> bool:
+    return bool(has_state(value, trace) if type(value) is Layer else getattr(value, "tensor", False))

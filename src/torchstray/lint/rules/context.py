@@ -8,8 +8,9 @@ from typing import ParamSpec
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.rewrite import NoSureEditError
 from torchstray.lint.flow.trace import Trace
+from torchstray.lint.harm import Harm, harm_of_stray
 from torchstray.lint.remedies import remedy_for
-from torchstray.lint.strays import Harm, StaticStray, StrayKind
+from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.rules import Rule
 
 _Parameters = ParamSpec("_Parameters")
@@ -27,6 +28,9 @@ class RuleContext:
             node for node in self.trace.file.tree.body if isinstance(node, ast.Import | ast.ImportFrom)
         )
         return any(ast.unparse(node).split()[1].partition(".")[0] == "torch_xla" for node in imports)
+
+    def harm(self, stray: StaticStray) -> Harm:
+        return harm_of_stray(stray, self.trace)
 
     def of(self, *kinds: StrayKind) -> list[StaticStray]:
         return [stray for stray in self.strays if stray.kind in kinds]
@@ -61,4 +65,5 @@ def blame(
         path=stray.path,
         used_at=harm.site,
         fix=fix,
+        is_guess=harm.is_guess,
     )

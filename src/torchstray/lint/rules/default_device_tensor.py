@@ -9,8 +9,9 @@ from torchstray.lint.flow.contents import leaves
 from torchstray.lint.flow.torch_names import CONVERTERS
 from torchstray.lint.flow.trace import Factory, Site, SlotScope, Trace, Use, UseKind
 from torchstray.lint.flow.values import Data
+from torchstray.lint.harm import PROVED, harm_of, harm_of_use
 from torchstray.lint.rules.context import RuleContext, attempt
-from torchstray.lint.strays import StrayKind, harm_of, later_stores
+from torchstray.lint.strays import StrayKind, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule, remedies
 from torchstray.rules.names import FORWARD_PASSES
@@ -25,7 +26,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         uses = [use for use in factory.uses if _counts(use, factory, context.trace)]
         uses += [] if factory.empty else kept.get(factory, [])
         if any(use.kind is UseKind.MOVED for use in factory.uses):
-            uses = [use for use in uses if use.certain]
+            uses = [use for use in uses if harm_of_use(use) is PROVED]
         reference = next((text for text, data in factory.neighbours if _is_reliable(data)), None)
         nearest = next((text for text, data in factory.neighbours if not data.distribution), "x")
         harm = harm_of(uses)
@@ -42,6 +43,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             f"`{ast.unparse(factory.node.func)}` makes its tensor on the CPU, wherever the model is",
             help=remedies.with_device(factory.node, f"{nearest}.device"),
             used_at=harm.site,
+            is_guess=harm.is_guess,
             fix=attempt(_fix, factory, reference),
         )
 
@@ -52,17 +54,27 @@ def _counts(use: Use, factory: Factory, trace: Trace) -> bool:
     if use.kind is UseKind.RETURNED:
         if _has_consumer(use.site, trace):
             return False
-        # Indices and arrays that are converted on their way out are meant for the CPU.
-        return bool(factory.neighbours) and factory.name not in {*CONVERTERS, "from_numpy"}
+        # Tables of a fixed size, and arrays that are converted on their way out, are meant for the CPU.
+        is_table = all(_is_literal(each) for each in factory.node.args) and any(
+            each.kind is UseKind.WRITTEN for each in factory.uses
+        )
+        is_converted = factory.name in {*CONVERTERS, "from_numpy"}
+        return not (is_table or is_converted) and any(
+            data.tensor or data.first_input for _, data in factory.neighbours
+        )
     if use.value.conditional and any(keyword.arg == "device" for keyword in factory.node.keywords):
         return False  # Whether it is given a device depends on the same conditions.
     if factory.dims == 0:
-        return use.certain and use.site.file is factory.file
-    if use.kind is not UseKind.PASSED:
-        return True
-    # Unknown code may well use an index as it is, and move a table that one child makes for the others.
+        return harm_of_use(use) is PROVED and use.site.file is factory.file
+    if use.kind is not UseKind.COMBINED:
+        return use.kind is not UseKind.PASSED
+    # An unknown layer may well use an index as it is, and move a table that one child makes for the others.
     relayed = any(each.kind is UseKind.RETURNED and _has_consumer(each.site, trace) for each in factory.uses)
     return use.entry in FORWARD_PASSES and factory.name not in _INDICES and not relayed
+
+
+def _is_literal(node: ast.expr) -> bool:
+    return not any(isinstance(each, ast.Name) for each in ast.walk(node))
 
 
 def _has_consumer(site: Site, trace: Trace) -> bool:

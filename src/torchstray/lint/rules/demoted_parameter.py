@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torchstray.lint.classes import last_part
 from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.fixes.rewrite import Rewrite, require
+from torchstray.lint.harm import GUESSED
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.rules.unregistered_parameter import (
     STARTS_TO_TRAIN,
@@ -13,7 +14,7 @@ from torchstray.lint.rules.unregistered_parameter import (
     assigned_values,
     harm_of_untrained,
 )
-from torchstray.lint.strays import Harm, StaticStray, StrayKind
+from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -22,12 +23,12 @@ _ATOMS = (ast.Call, ast.Name, ast.Attribute, ast.Subscript)
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.DEMOTED):
-        harm = harm_of_untrained(stray)
+        harm = harm_of_untrained(stray, context)
         fix = attempt(_turn_inside_out if stray.is_direct else as_parameter_container, stray)
         yield blame(
             Rule.DEMOTED_PARAMETER,
             stray,
-            Harm(Severity.WARNING) if harm.severity is Severity.NOTE else harm,
+            GUESSED if harm.severity is Severity.NOTE else harm,
             f"`{stray.name}` is computed from a new Parameter, so it is not one itself",
             fix=fix,
         )

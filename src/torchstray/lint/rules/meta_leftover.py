@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
-from torchstray.lint.flow.examine import descendants
+from torchstray.lint.flow.hierarchy import descendants
 from torchstray.lint.flow.trace import SlotWrite, Step, Trace
 from torchstray.lint.flow.values import Data, Layer, MemberKind
 from torchstray.lint.rules.context import RuleContext
@@ -13,7 +13,7 @@ from torchstray.rules import Rule, remedies
 
 # After any other step, the program may have filled the buffer itself.
 _FILL_NOTHING = frozenset(
-    {"to_empty", "assign", "load_state_dict", "to", "cast", "eval", "train", "parameters"}
+    {"to_empty", "assign", "load_state_dict", "to", "cpu", "cast", "call", "eval", "train", "parameters"}
 )
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.flow.trace import UseKind
+from torchstray.lint.harm import HARMLESS
 from torchstray.lint.rules.context import RuleContext, blame
-from torchstray.lint.strays import Harm, StrayKind
+from torchstray.lint.strays import StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -13,11 +14,11 @@ from torchstray.rules import Rule
 def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.CONSTANT):
         moves = stray.slot.did(UseKind.MOVED)
-        if moves and not (stray.mover or stray.is_carried) and stray.harm().severity is Severity.NOTE:
+        if moves and not (stray.mover or stray.is_carried) and context.harm(stray).severity is Severity.NOTE:
             yield blame(
                 Rule.REPEATED_TRANSFER,
                 stray,
-                Harm(Severity.NOTE, moves[0].site),
+                HARMLESS.at(moves[0].site),
                 f"`{stray.name}` is copied to the device on every call",
                 detail="That gives the right result. A buffer would be copied once, when the model moves.",
             )

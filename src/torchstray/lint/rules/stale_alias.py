@@ -8,8 +8,9 @@ from torchstray.lint.fixes.buffers import block_around, make_local, require_own_
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.flow.trace import SlotWrite, UseKind
 from torchstray.lint.flow.values import Data, MemberKind, Value
+from torchstray.lint.harm import GUESSED, LIKELY, PROVED
 from torchstray.lint.rules.context import RuleContext, attempt, blame
-from torchstray.lint.strays import Harm, StaticStray, StrayKind, later_stores
+from torchstray.lint.strays import StaticStray, StrayKind, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
@@ -18,15 +19,17 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.ALIAS):
         if stray.mover or stray.is_carried:
             continue
-        harm, storage = stray.harm(), stray.tensors[0].storage
+        harm, storage = context.harm(stray), stray.tensors[0].storage
         what = "a buffer" if storage and storage.role is MemberKind.BUFFER else "a parameter's memory"
         writes = stray.slot.did(UseKind.WRITTEN)
         if writes and harm.severity is not Severity.ERROR:
-            harm = Harm(Severity.ERROR, writes[0].site)
-        elif harm.severity is Severity.NOTE and stray.slot.readers and _may_change(stray):
-            harm = Harm(Severity.WARNING, next((use.site for use in stray.slot.uses), None))
-        if stray.slot.instance is not stray.instance and harm.severity is Severity.ERROR:
-            harm = Harm(Severity.WARNING, harm.site)  # A helper object may look its tensors up again.
+            harm = PROVED.at(writes[0].site)
+        elif harm.rank < LIKELY.rank and stray.slot.readers and _may_change(stray):
+            harm = LIKELY.at(next((use.site for use in stray.slot.uses), None))
+        if stray.slot.instance is not stray.instance:
+            harm = harm.at_most(LIKELY)  # A helper object may look its tensors up again.
+        if all(data.explicit_device for data in stray.tensors):
+            harm = harm.at_most(GUESSED)  # A move to where it already is replaces nothing.
         yield blame(
             Rule.STALE_ALIAS,
             stray,

@@ -8,14 +8,15 @@ from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.fixes.buffers import as_buffer
 from torchstray.lint.flow.trace import Slot, SlotScope, SlotWrite, UseKind
 from torchstray.lint.flow.values import is_none
+from torchstray.lint.harm import GUESSED, LIKELY, PROVED, Harm, harm_of
 from torchstray.lint.rules.context import RuleContext, attempt, blame
-from torchstray.lint.strays import Harm, StaticStray, StrayKind, harm_of, later_stores
+from torchstray.lint.strays import StaticStray, StrayKind, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule, wording
 from torchstray.rules.names import FORWARD_PASSES
 
 _ASKS_THE_CACHE = re.compile(r"\bis None|\bnot in\b")
-_RESETS_STATE = re.compile(r"_?reset(?:_(?:hidden|states?|hidden_states?|memory))?")
+_KEEPS_A_CACHE = re.compile(r"^__|init(?!_(?:hidden|state))|^train$|load|setup|build|^$")
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -23,36 +24,42 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         if stray.is_carried or stray.mover:
             continue
         if stray.kind is StrayKind.DERIVED:
-            yield from _derived(stray)
+            yield from _derived(stray, context)
         elif stray.slot.scope is SlotScope.MEMO:
-            yield from _memoised(stray)
+            yield from _memoised(stray, context)
         else:
-            yield from _cached(stray)
+            yield from _cached(stray, context)
 
 
-def _derived(stray: StaticStray) -> Iterator[Diagnostic]:
+def _derived(stray: StaticStray, context: RuleContext) -> Iterator[Diagnostic]:
     uses = [use for use in stray.slot.uses if use.value]
     refreshed = bool(later_stores(stray.slot))
-    if uses and not (refreshed and stray.harm().severity is Severity.NOTE):
+    if uses and not (refreshed and context.harm(stray).severity is Severity.NOTE):
         yield blame(
             Rule.STALE_CACHE,
             stray,
-            Harm(Severity.WARNING if refreshed else Severity.ERROR, uses[0].site),
+            (GUESSED if refreshed else PROVED).at(uses[0].site),
             f"`{stray.name}` is computed once from a parameter, and follows neither training nor a move",
             detail=wording.DERIVED.format(source="a parameter"),
         )
 
 
-def _memoised(stray: StaticStray) -> Iterator[Diagnostic]:
+def _memoised(stray: StaticStray, context: RuleContext) -> Iterator[Diagnostic]:
     harm = harm_of(stray.slot.uses)
     if harm.severity is not Severity.NOTE:
         yield blame(
             Rule.STALE_CACHE,
             stray,
-            Harm(Severity.WARNING, harm.site),
+            _harm_of_a_later_move(stray, context).at(harm.site),
             f"`{stray.name}` is memoised, so it returns its first tensor after a move",
             detail=wording.MEMOISED,
         )
+
+
+def _harm_of_a_later_move(stray: StaticStray, context: RuleContext) -> Harm:
+    """A cache does harm only if its module is moved between two calls."""
+    owners = {stray.instance.cls if stray.instance else None, stray.store.owner}
+    return LIKELY if owners & context.trace.moved_after_call else GUESSED
 
 
 def _starts_a_sequence(store: SlotWrite, stray: StaticStray) -> bool:
@@ -77,18 +84,26 @@ def _may_be_a_key(slot: Slot) -> bool:
     return bool(stores) and not any(isinstance(store.statement, ast.AugAssign) for store in stores)
 
 
-def _is_reset(store: SlotWrite) -> bool:
-    return is_none(store.value) and _RESETS_STATE.fullmatch(getattr(store.function, "name", "")) is not None
+def _is_reset(store: SlotWrite, slot: Slot) -> bool:
+    """Whether it clears the state of a sequence, or makes it anew in a method that is not its reader."""
+    name = getattr(store.function, "name", "")
+    if is_none(store.value):
+        refills = any(each.function is store.function and not is_none(each.value) for each in slot.stores)
+        return not (refills or isinstance(store.statement, ast.Delete) or _KEEPS_A_CACHE.search(name))
+    readers = {use.entry for use in slot.uses}
+    return not (store.before_move or store.branch or store.entry in FORWARD_PASSES) and bool(
+        readers - {store.entry}
+    )
 
 
 def _is_conditional(store: SlotWrite) -> bool:
     return any(isinstance(node, ast.If | ast.Try) for node, _ in store.branch)
 
 
-def _cached(stray: StaticStray) -> Iterator[Diagnostic]:
+def _cached(stray: StaticStray, context: RuleContext) -> Iterator[Diagnostic]:
     # A cache is filled and read by one method. What another method reads later is a record of the last call.
     fillers = {store.entry for store in later_stores(stray.slot) if not _starts_a_sequence(store, stray)}
-    if any(_is_reset(store) for store in stray.slot.stores):
+    if any(_is_reset(store, stray.slot) for store in stray.slot.stores):
         return  # It is the state of one sequence, which its caller starts anew.
     if not stray.is_direct and not any(map(_is_conditional, later_stores(stray.slot))):
         return  # A container that every call fills is that call's scratch space.
@@ -101,7 +116,7 @@ def _cached(stray: StaticStray) -> Iterator[Diagnostic]:
     yield blame(
         Rule.STALE_CACHE,
         stray,
-        Harm(Severity.WARNING, harm.site),
+        _harm_of_a_later_move(stray, context).at(harm.site),
         f"`{stray.name}` is kept from one call to the next, and misses a move in between",
         fix=attempt(as_buffer, stray) if stray.is_direct else None,
     )

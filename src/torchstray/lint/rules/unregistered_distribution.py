@@ -10,9 +10,9 @@ from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_o
 from torchstray.lint.flow.frame import Arguments
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.flow.values import Data, Grad, Value, is_number
+from torchstray.lint.harm import PROVED
 from torchstray.lint.rules.context import RuleContext, attempt, blame
-from torchstray.lint.strays import Harm, StaticStray, StrayKind
-from torchstray.report.finding import Severity
+from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.rules import Rule, wording
 
 _POSITIONAL_NAMES = {
@@ -31,9 +31,9 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.DISTRIBUTION):
         if stray.mover or stray.is_carried:
             continue
-        harm, detail = stray.harm(), Rule.UNREGISTERED_DISTRIBUTION.explanation
+        harm, detail = context.harm(stray), Rule.UNREGISTERED_DISTRIBUTION.explanation
         if any(data.grad is Grad.DERIVED for data in stray.tensors) and stray.slot.readers:
-            harm = Harm(Severity.ERROR, harm.site)
+            harm = PROVED.at(harm.site)
             detail += " " + wording.DERIVED.format(source="a parameter")
         yield blame(
             Rule.UNREGISTERED_DISTRIBUTION,

@@ -7,12 +7,12 @@ from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.fixes.wrapping import wrap_containers
 from torchstray.lint.flow.contents import family
-from torchstray.lint.flow.examine import has_state
+from torchstray.lint.flow.hierarchy import has_state
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.flow.values import Container, Layer, is_none
+from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext, attempt, blame
-from torchstray.lint.strays import Harm, StaticStray, StrayKind
-from torchstray.report.finding import Severity
+from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.rules import Rule
 from torchstray.rules.names import is_stochastic_layer
 
@@ -43,8 +43,21 @@ def _harm(stray: StaticStray, trace: Trace) -> Harm | None:
     frozen = all(layer.frozen for layer in layers)
     carried = stray.is_carried or all(layer.moved for layer in layers)
     if (frozen and carried) or not (site or slot.readers) or _is_hidden_on_purpose(stray, site is not None):
-        return Harm(Severity.NOTE, site)
-    return Harm(Severity.ERROR if site and True in states and not frozen else Severity.WARNING, site)
+        return HARMLESS.at(site)
+    if carried and all(map(_is_trained_by_hand, layers)):
+        return GUESSED.at(site)
+    if stray.slot.instance is not stray.instance:
+        return (GUESSED if carried or True not in states else LIKELY).at(site)  # A helper may manage it.
+    if not (switched or True in states or all(layer.site for layer in layers)):
+        return GUESSED.at(site)
+    return (PROVED if site and True in states and not frozen else LIKELY).at(site)
+
+
+def _is_trained_by_hand(layer: Layer) -> bool:
+    """Whether the code asks for its parameters, or it has an optimizer of its own."""
+    return layer.optimized or (
+        layer.cls is not None and "optim" in layer.cls.file.source.lines_of(layer.cls.node)
+    )
 
 
 def _is_given_on(stray: StaticStray) -> bool:

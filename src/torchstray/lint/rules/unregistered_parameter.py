@@ -8,10 +8,12 @@ from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.fixes.wrapping import wrap_containers
 from torchstray.lint.flow.values import Data, Grad, Instance, MemberKind, is_none
+from torchstray.lint.harm import HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext, attempt, blame
-from torchstray.lint.strays import Harm, StaticStray, StrayKind
+from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule, wording
+from torchstray.rules.names import MOVES
 
 STARTS_TO_TRAIN = "The fix is unsafe: the tensor starts to train, and adds a key to `state_dict()`."
 
@@ -20,14 +22,14 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
     for instance in context.trace.instances.values():
         yield from _trainable_buffers(instance)
     for stray in context.of(StrayKind.TRAINABLE):
-        if stray.instance is None and stray.harm().severity is Severity.NOTE:
+        if stray.instance is None and context.harm(stray).severity is Severity.NOTE:
             continue
         what = f"keeps a trainable tensor in {stray.place}"
         what = "needs gradients, but is not a Parameter" if stray.is_direct else what
         yield blame(
             Rule.UNREGISTERED_PARAMETER,
             stray,
-            harm_of_untrained(stray),
+            harm_of_untrained(stray, context),
             f"`{stray.name}` {what}",
             fix=attempt(_as_parameter if stray.is_direct else as_parameter_container, stray),
         )
@@ -50,13 +52,17 @@ def _trainable_buffers(instance: Instance) -> Iterator[Diagnostic]:
                 )
 
 
-def harm_of_untrained(stray: StaticStray) -> Harm:
+def harm_of_untrained(stray: StaticStray, context: RuleContext) -> Harm:
     """A tensor that is never trained is wrong wherever it is, so any use counts, even one that moves it."""
     slot = stray.slot
     site = next((use.site for use in slot.uses if use.value), None)
     if any(data.storage and data.storage.optimized for data in stray.tensors):
-        return Harm(min(stray.harm().severity, Severity.WARNING, key=lambda each: each.rank), site)
-    return Harm(Severity.ERROR if site else Severity.WARNING if slot.readers else Severity.NOTE, site)
+        return context.harm(stray).at_most(LIKELY).at(site)
+    if any(
+        not store.before_move for store in slot.stores if store.entry != "_apply" and store.entry not in MOVES
+    ):
+        return context.harm(stray)  # What each call replaces is a state, and is not meant to train.
+    return (PROVED if site else LIKELY if slot.readers else HARMLESS).at(site)
 
 
 def assigned_values(stray: StaticStray) -> list[ast.expr]:

@@ -16,7 +16,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.CONSTANT):
         if stray.mover or stray.is_carried:
             continue
-        harm = stray.harm()
+        harm = context.harm(stray)
         if harm.severity is Severity.NOTE and stray.slot.did(UseKind.MOVED):
             continue  # That is a repeated transfer.
         what = "is a tensor in" if stray.is_direct else "holds a tensor in" if stray.instance else "is"

@@ -1,0 +1,89 @@
+"""What one file of a project says about the findings in all the others."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchstray.lint.diagnostic import Diagnostic
+from torchstray.lint.flow.trace import Trace
+from torchstray.report.finding import Severity
+from torchstray.rules import Rule
+
+_MAX_LINE = 300
+_MODEL = r"(?:model|net|network|module|encoder|decoder|generator|discriminator|policy|agent)s?\w{0,3}"
+_MOVES_A_MODEL = re.compile(
+    rf"{_MODEL}(?:\([^\n]*\))?\.(?:cuda\(|to\([^)\n]*(?:dev|cuda|rank|gpu))|DataParallel\(|\bTrainer\(|accelerator\.prepare\(",
+    re.IGNORECASE,
+)
+_MOVE_WORDS = re.compile(r"\.to\(|\.cuda\(|DataParallel\(|Trainer\(|\.prepare\(")
+_SETS_DEFAULT = re.compile(
+    r"set_default_device\((?!\W*(?:cpu|None|meta))|set_default_tensor_type\([^)\n]*cuda"
+)
+_MOVES_AN_ATTRIBUTE = re.compile(rf"{_MODEL}(?:\.[\w.]+)?\.(\w+) = [^\n]*(?:device|\.cuda\()", re.IGNORECASE)
+_APPLIES_TO_ANOTHER = re.compile(r"(?<!self)\.(\w+) = [^\n]*\bfn\b")
+_ABOUT_THE_DEFAULT = (Rule.DEFAULT_DEVICE_TENSOR, Rule.UNREGISTERED_TENSOR, Rule.UNREGISTERED_DISTRIBUTION)
+_ABOUT_A_MOVE = (*_ABOUT_THE_DEFAULT, Rule.STALE_CACHE, Rule.STALE_DEVICE)
+
+
+@dataclass(frozen=True)
+class ProjectFacts:
+    moves_models: bool = False
+    """The code shows how its models are used, so there is no need to guess at other callers."""
+    default_device_in: frozenset[Path] = frozenset()
+    """The folders and files that run with a GPU as the default device."""
+    moved_attributes: frozenset[str] = frozenset()
+    """The attributes that code outside their class moves, such as a parent's `_apply`."""
+
+    @staticmethod
+    def of_file(trace: Trace) -> "ProjectFacts":
+        file, text = trace.file, trace.file.source.text
+        moves = _code_lines(text, _MOVE_WORDS)
+        attributes = {name for line in moves for name in _MOVES_AN_ATTRIBUTE.findall(line)}
+        for cls in trace.instances:
+            if cls.file is file and "_apply" in cls.own:
+                attributes.update(_APPLIES_TO_ANOTHER.findall(file.source.lines_of(cls.own["_apply"].node)))
+        path = Path(file.source.name)
+        sets_default = "set_default_" in text and _code_lines(text, _SETS_DEFAULT)
+        return ProjectFacts(
+            any(step.verb == "to" for step in trace.steps) or any(map(_MOVES_A_MODEL.search, moves)),
+            frozenset([path if "test" in path.name else file.roots[0]] if sets_default else []),
+            frozenset(attributes),
+        )
+
+    @staticmethod
+    def union(parts: Iterable["ProjectFacts"]) -> "ProjectFacts":
+        parts = list(parts)
+        return ProjectFacts(
+            any(each.moves_models for each in parts),
+            frozenset().union(*(each.default_device_in for each in parts)),
+            frozenset().union(*(each.moved_attributes for each in parts)),
+        )
+
+    def review(self, diagnostic: Diagnostic) -> Diagnostic:
+        """The diagnostic, as a note that says why if these facts show it to be harmless."""
+        finding = diagnostic.finding
+        reason = None if finding.severity is Severity.NOTE else self._why_harmless(diagnostic)
+        if reason is None:
+            return diagnostic
+        detail = f"{finding.rule.explanation} {reason}"
+        return Diagnostic(replace(finding, severity=Severity.NOTE, detail=detail, fix=None))
+
+    def _why_harmless(self, diagnostic: Diagnostic) -> str | None:
+        finding = diagnostic.finding
+        if finding.rule in _ABOUT_THE_DEFAULT and any(
+            map(Path(finding.file or "").is_relative_to, self.default_device_in)
+        ):
+            return "This project changes the default device, so the tensor may start on the right one."
+        if finding.rule in _ABOUT_A_MOVE and (finding.path or "").rpartition(".")[2] in self.moved_attributes:
+            return "Other code of this project moves an attribute of this name."
+        if diagnostic.is_guess and self.moves_models:
+            return "The checked code moves its models, and was not seen to use this one in a way that fails."
+        return None
+
+
+def _code_lines(text: str, pattern: re.Pattern[str]) -> list[str]:
+    """The lines in which `pattern` is found, but for comments and examples in docstrings."""
+    starts = {text.rfind("\n", 0, match.start()) + 1 for match in pattern.finditer(text)}
+    lines = (text[start : start + _MAX_LINE].partition("\n")[0] for start in starts)
+    return [line for line in lines if not line.lstrip().startswith(("#", ">>>", "..."))]
