@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from torchstray.analysis.stack import Phase
 from torchstray.compat.backing import storage_dict
 from torchstray.compat.storage import storage_of
-from torchstray.report.finding import Location
+from torchstray.report.finding import Finding, Location
 
 _RECORD = "_torchstray_history"
 
@@ -43,6 +43,15 @@ class Replacement:
     by_move: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The findings that explained one mismatch."""
+
+    findings: tuple[Finding, ...]
+    simulation: object
+    """A token of the simulation that reported them. A tensor can outlive it, as a test's fixture does."""
+
+
 @dataclass(slots=True)
 class History:
     creations: tuple[Creation, ...] = ()
@@ -60,6 +69,8 @@ class History:
     replacement: Replacement | None = None
     source_version: int | None = None
     """For a kept result: how often the weight behind it had been written when it was first used."""
+    blame: Verdict | None = None
+    """Why it is on the wrong device, once that was explained. What follows from it is no new fault."""
 
     @property
     def live_sources(self) -> list[UntypedStorage]:

@@ -12,6 +12,7 @@ from torchstray.analysis.stack import is_installed
 from torchstray.compat.frames import is_internal
 from torchstray.compat.scripting import class_behind
 from torchstray.report.finding import Location
+from torchstray.rules.names import MOVES
 from torchstray.state.reference import REGISTERED_SLOTS, Reference, ReferenceKind
 from torchstray.state.tags import site_of
 
@@ -117,6 +118,7 @@ class Origins:
             )
             return (
                 not any(".+" in pattern for pattern in store.chain),
+                store.method not in (*MOVES, "_apply"),
                 is_cache or store not in during_calls,
                 not store.fills or is_cache,
                 not store.is_placeholder,

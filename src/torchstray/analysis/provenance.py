@@ -10,14 +10,15 @@ from types import CodeType, FrameType
 from torch import Tensor, nn
 
 from torchstray.analysis.history import Creation, History, Values, history_in, history_of
+from torchstray.analysis.placing import device_given_by
 from torchstray.analysis.source import dropped_move_at, statement_at
-from torchstray.analysis.stack import current_phase, frames, location_of, receiver_of
+from torchstray.analysis.stack import Phase, current_phase, frames, location_of, receiver_of
 from torchstray.compat.frames import caller_frame
 from torchstray.compat.storage import storage_of
 from torchstray.devices.events import Observer, Transfer
 from torchstray.report.finding import Location
 from torchstray.rules.names import UPLOADS
-from torchstray.state.tags import site_of
+from torchstray.state.tags import CPU, device_of, site_of
 
 # A running total on the CPU has ever more ancestors, and memory must stay flat.
 _MOST_SOURCES = 8
@@ -35,7 +36,7 @@ class ProvenanceTracker(Observer):
         return Creation(site, operation, current_phase(), self.moves)
 
     def on_host_result(self, operation: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        if not outputs or history_of(outputs[0]).creations:
+        if not outputs or history_of(outputs[0]).creations or history_of(outputs[0]).sources:
             return  # A download, which `on_transfer` has recorded.
         storages = [
             storage for tensor in inputs[:_MOST_SOURCES] if (storage := storage_of(tensor)) is not None
@@ -51,15 +52,23 @@ class ProvenanceTracker(Observer):
         sources = tuple(map(weakref.ref, {id(storage): storage for storage in ancestors}.values()))
         if len(sources) > _MOST_SOURCES:  # The oldest are the likeliest to be a model's state.
             sources = (*sources[: _MOST_SOURCES // 2], *sources[-_MOST_SOURCES // 2 :])
+        blame = parents[0].blame if parents and all(parent.blame for parent in parents) else None
         for output in outputs:
             history = history_of(output)
+            history.blame = blame
             history.creations, history.sources, history.values = creations, sources, values
+        # In a constructor it is the attribute that stays behind, wherever it was made.
+        is_computed = not inputs and creations[0].phase is not Phase.CONSTRUCTING
+        if is_computed and (leader := device_given_by(caller_frame())) is not None:
+            _follow(history_of(outputs[0]), leader)
 
     def on_transfer(self, transfer: Transfer) -> None:
         source, result = history_of(transfer.source.tensor), history_of(transfer.result.tensor)
         result.values, result.replacement = source.values, source.replacement
         frame = caller_frame()
-        if transfer.result.device.type == "cpu":
+        if transfer.result.device.type == "cpu" and (leader := device_given_by(frame)) is not None:
+            _follow(result, leader)
+        elif transfer.result.device.type == "cpu":
             result.creations = result.creations or (
                 self.record_creation("cpu", frame and location_of(frame)),
             )
@@ -82,6 +91,15 @@ class ProvenanceTracker(Observer):
         history = history_of(target)
         if history.values is not Values.LOADED and not _is_initialising():
             history.values = Values.LOADED
+
+
+def _follow(history: History, leader: Tensor) -> None:
+    """Record that a tensor is on the CPU only because `leader` is, as with `device=x.device`."""
+    theirs, storage = history_of(leader), storage_of(leader)
+    # A model's weight says where the model was at that time, and it may have moved since.
+    if storage is not None and device_of(leader) == CPU and not isinstance(leader, nn.Parameter):
+        history.creations, history.blame = theirs.creations, theirs.blame
+        history.sources = (weakref.ref(storage), *theirs.sources)[:_MOST_SOURCES]
 
 
 def _is_initialising() -> bool:

@@ -5,10 +5,11 @@ import functools
 import linecache
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torchstray.report.finding import Location
 from torchstray.rules.names import TENSOR_MOVES
+from torchstray.rules.remedies import called_name
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -70,6 +71,18 @@ def own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(statement):
         if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
             yield from ast.walk(child)
+
+
+def calls_in(statement: ast.stmt | None) -> list[ast.Call]:
+    """The calls among a statement's own parts, outermost first."""
+    return [node for node in own_nodes(statement) if isinstance(node, ast.Call)] if statement else []
+
+
+def calls_to(names: Collection[str], file: str) -> list[tuple[Location, ast.Call]]:
+    """The file's calls of a function or class with one of these names."""
+    tree = tree_of(file)
+    calls = (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call))
+    return [(Location(file, call.lineno), call) for call in calls if called_name(call) in names]
 
 
 def names_read_at(location: Location) -> list[str]:

@@ -110,6 +110,11 @@ def receivers(stack: list[FrameType], kind: type[T]) -> list[T]:
     return list({id(value): value for value in found if issubclass(type(value), kind)}.values())
 
 
+def is_loading_data(stack: Iterable[FrameType]) -> bool:
+    """Whether a DataLoader is fetching a batch."""
+    return any(frame.f_code.co_filename.startswith(_DATA_LOADING) for frame in stack)
+
+
 def current_phase() -> Phase:
     """What the program is doing now. It reads code objects alone, since it runs for each new tensor."""
     constructing = in_method = False

@@ -13,7 +13,7 @@ from torchstray.auditing.prediction import Prediction, predict
 from torchstray.auditing.request import Request
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import backend_named
-from torchstray.diagnose.blame.held import bypassing_override
+from torchstray.diagnose.blame.registered import bypassing_override
 from torchstray.diagnose.findings import NOT_SAVED, NOT_SWITCHED, finding_for
 from torchstray.diagnose.meta import leftover, on_meta
 from torchstray.diagnose.splits import split_finding

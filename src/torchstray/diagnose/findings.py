@@ -2,25 +2,32 @@
 
 import re
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchstray.analysis.source import tree_of
 from torchstray.analysis.strays import Stray
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.remedies import remedy_for
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
+from torchstray.rules.remedies import with_imports
 from torchstray.rules.wording import CARRIES, DERIVED, TRAINABLE_BUFFER
 
 NOT_SAVED = "is not registered, so `state_dict()` does not save it"
 NOT_SWITCHED = "is not a child, so `eval()` does not switch it off"
 
+_MOVED_INPUT = re.compile(r"(.+) = \1\.to\(.*\)  # (after this line|first in the loop)")
+_MOST_JOINED = 8
 _ONE_A_LINE = frozenset({Rule.BYPASSED_TO, Rule.STALE_OPTIMIZER, Rule.MODULE_IN_FORWARD})
 
 
 def finding_at(location: Location | None, **fields: Any) -> Finding:
     """A finding that blames `location`. Its `detail` is the rule's explanation, unless one is given."""
     fields.setdefault("detail", fields["rule"].explanation)
+    if location and "help" in fields:
+        fields["help"] = with_imports(fields["help"], tree_of(location.file))
     file, line, cell = (location.file, location.line, location.cell) if location else (None, None, None)
     return Finding(file=file, line=line, cell=cell, **fields)
 
@@ -90,7 +97,7 @@ def cause_of(finding: Finding) -> Hashable:
     path = finding.path or ""
     if finding.line is None:
         return finding.rule, _unnumbered(path)
-    if finding.rule in _ONE_A_LINE or not path:
+    if finding.rule in _ONE_A_LINE or not path or _MOVED_INPUT.match(finding.help):
         return finding.file, finding.line, finding.rule
     # An input or a module that was never moved is known by its variable, and a stray by its attribute.
     name = re.split(r"[.\[]", path)[0] if finding.rule is Rule.DEVICE_MISMATCH else name_in(path)
@@ -116,7 +123,8 @@ class FindingSet:
     def extend(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             cause = cause_of(finding)
-            self._findings[cause] = max(self._findings.get(cause, finding), finding, key=_weight)
+            known = self._findings.get(cause, finding)
+            self._findings[cause] = _joined(known, finding) or max(known, finding, key=_weight)
 
     def __len__(self) -> int:
         return len(self._findings)
@@ -126,6 +134,16 @@ class FindingSet:
         return iter(
             sorted(self._findings.values(), key=lambda f: (-f.severity.rank, f.file or "", f.line or 0))
         )
+
+
+def _joined(known: Finding, new: Finding) -> Finding | None:
+    """One finding for the inputs that one line gives, such as `x, y`, whose help moves them all."""
+    lines = known.help.splitlines()
+    if not (_MOVED_INPUT.match(known.help) and _MOVED_INPUT.match(new.help)) or len(lines) >= _MOST_JOINED:
+        return None
+    added = [line for line in new.help.splitlines() if line not in lines]
+    detail = f"{known.detail} The same goes for `{new.path}`." if added else known.detail
+    return replace(known, detail=detail, help="\n".join([*lines, *added]))
 
 
 def _weight(finding: Finding) -> tuple[int, bool]:

@@ -6,6 +6,7 @@ from torchstray.lint.files.source import Edit
 from torchstray.lint.flow.trace import Site
 from torchstray.report.finding import Finding, FixSafety, Location, Severity
 from torchstray.rules import Rule
+from torchstray.rules.remedies import with_imports
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def diagnose(
         cell=place.cell,
         used_at=locate(used_at) if used_at and locate(used_at) != place else None,
         detail=f"{detail} {fix.changes}".rstrip() if fix else detail,
-        help=help,
+        help=with_imports(help, site.file.tree),
         fix=None if fix is None else FixSafety.UNSAFE if fix.changes else FixSafety.SAFE,
     )
     return Diagnostic(finding, fix, is_guess)

@@ -17,7 +17,7 @@ def remedy_for(rule: Rule, stray: StaticStray) -> str:
     if slot.scope in (SlotScope.GLOBAL, SlotScope.DEFAULT):
         if type(store.value) is Layer:
             return remedies.register_layer(stray.name)
-        return remedies.move_at_use(stray.name, is_tensor=getattr(store.value, "tensor", False))
+        return remedies.move_at_use(stray.name, "x.device", is_tensor=getattr(store.value, "tensor", False))
     name = slot.name if slot.scope is SlotScope.EXTRA else stray.name.partition(".")[0]
     grads = {data.grad for data in stray.tensors}
     code = StrayCode(

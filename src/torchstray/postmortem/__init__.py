@@ -10,6 +10,7 @@ import torch  # noqa: F401 - Before any module of ours is half loaded: see `diag
 from torch import nn
 
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.scopes import is_a, stack_of
 from torchstray.analysis.stack import is_installed, user_location, variables_of
 from torchstray.compat.conversion import APPLY
 from torchstray.compat.storage import disable_torch_function
@@ -20,7 +21,6 @@ from torchstray.diagnose.diagnosis import Diagnosis
 from torchstray.diagnose.findings import FindingSet
 from torchstray.diagnose.meta import left_on_meta
 from torchstray.postmortem.failed_call import META, FailedCall
-from torchstray.postmortem.frames import is_a, stack_of
 from torchstray.postmortem.inferred_events import creations_of, layers_built, note_dropped_moves
 from torchstray.postmortem.messages import ErrorKind, ParsedError, parse_error
 from torchstray.report.finding import Finding

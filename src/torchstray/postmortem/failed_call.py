@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from torchstray.analysis.graph import Graph
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.scopes import Scope, failing_node, is_a
 from torchstray.analysis.stack import receiver_of, receivers, variables_of
 from torchstray.compat.frames import is_internal
 from torchstray.compat.storage import memory_of
-from torchstray.postmortem.frames import Scope, failing_node, is_a
 from torchstray.postmortem.messages import ErrorKind, ParsedError
 from torchstray.postmortem.operand_sources import OperandSource, SourceReader, name_of
 from torchstray.state.tags import CPU, device_of

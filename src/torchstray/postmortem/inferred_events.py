@@ -8,9 +8,9 @@ from types import FrameType
 from torch import Tensor, nn
 
 from torchstray.analysis.history import Creation, history_of
+from torchstray.analysis.scopes import Scope, failing_node, is_a
 from torchstray.analysis.source import binding_of, function_at, names_read_at, tree_of
 from torchstray.analysis.stack import Phase, is_installed, receiver_of
-from torchstray.postmortem.frames import Scope, failing_node, is_a
 from torchstray.postmortem.operand_sources import OperandSource
 
 

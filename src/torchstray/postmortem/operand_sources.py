@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from torchstray.analysis.history import history_of
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.scopes import UNKNOWN, Scope, is_a
 from torchstray.analysis.source import function_at, own_nodes
 from torchstray.analysis.stack import is_installed
 from torchstray.compat.function_modes import factories
-from torchstray.postmortem.frames import UNKNOWN, Scope, is_a
 from torchstray.report.finding import Location
 from torchstray.rules.names import TENSOR_UPLOADS
 from torchstray.state.tags import CPU, device_of

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 _MOST_QUOTED = 200
+_NEEDS_IMPORT = re.compile(r"(?<![\w.])(copy|torchstray)\.(?=\w+\()")
 _TAKES_NO_DEVICE = re.compile(r"[A-Z]|from|type$|r?sample")
 
 REPAIR = "torchstray.repair(model)  # before the move"
@@ -15,9 +16,9 @@ RELOAD_OPTIMIZER = (
 )
 
 
-def move_at_use(name: str, *, is_tensor: bool) -> str:
+def move_at_use(name: str, device: str, *, is_tensor: bool) -> str:
     """For a global, a default argument or anything else that no module holds."""
-    moved = f"{name}.to(x.device)" if is_tensor else f"torchstray.move({name}, x.device)"
+    moved = f"{name}.to({device})" if is_tensor else f"torchstray.move({name}, {device})"
     return f"{moved}  # where it is used, or register it in a module"
 
 
@@ -92,7 +93,26 @@ def keep_result(name: str, call: ast.Call, scopes: Sequence[ast.AST], *, is_para
     return f"{name}{'.data' * is_parameter} = {move}"
 
 
-def quoted(node: ast.expr | None, otherwise: str = "...") -> str:
+def edited(statement: ast.stmt, node: ast.AST, code: str) -> str:
+    """The statement with `code` in place of one of its expressions. Of a compound one, the first line."""
+    changed = copy.deepcopy(statement, {id(node): ast.Name(code)})
+    return ast.unparse(changed).partition("\n")[0] if hasattr(changed, "body") else quoted(changed, code)
+
+
+def then(node: ast.expr, method_call: str) -> str:
+    """`(a + b).cpu()`, for `a + b` and `cpu()`."""
+    return ast.unparse(ast.Attribute(node, method_call))
+
+
+def with_imports(remedy: str, file: ast.Module | None) -> str:
+    """The remedy, after the imports that it needs and the file lacks."""
+    imports = (node for node in getattr(file, "body", ()) if isinstance(node, ast.Import))
+    known = {alias.asname or alias.name for node in imports for alias in node.names}
+    needed = dict.fromkeys(_NEEDS_IMPORT.findall(remedy.partition("  # ")[0]))
+    return "".join(f"import {name}\n" for name in needed if file and name not in known) + remedy
+
+
+def quoted(node: ast.AST | None, otherwise: str = "...") -> str:
     """An expression on one line. A very long one is left for the reader to keep."""
     text = ast.unparse(node) if node else otherwise
     return text if len(text) <= _MOST_QUOTED else otherwise

@@ -52,7 +52,7 @@ def is_foreign(kind: type) -> bool:
     """Whether objects of this type are datasets, loaders, optimizers, trainers, imported modules or kin."""
     if issubclass(kind, nn.Module):
         return False
-    if kind.__module__.startswith("torch.distributed.") and not issubclass(kind, Tensor):
+    if str(kind.__module__).startswith("torch.distributed.") and not issubclass(kind, Tensor):
         return True  # Such as FSDP's records, which hold every weight a second time.
     return any(base in _FOREIGN or base.__name__.endswith(_FOREIGN_SUFFIXES) for base in kind.__mro__)
 

@@ -49,9 +49,14 @@ def device_of(tensor: Tensor) -> torch.device:
 
 def site_of(tensor: Tensor) -> Location | None:
     """The line outside torch and torchstray that made the tensor's storage, if a simulation saw it made."""
-    storages = backing_storages(tensor)
-    site: Site | None = vars(storages[0]).get(_SITE) if storages else None
+    site = instruction_of(tensor)
     return None if site is None else Location(site[0].co_filename, line_of(site))
+
+
+def instruction_of(tensor: Tensor) -> Site | None:
+    """The very instruction of that line."""
+    storages = backing_storages(tensor)
+    return vars(storages[0]).get(_SITE) if storages else None
 
 
 def tag_of(tensor: Tensor) -> torch.device | None:

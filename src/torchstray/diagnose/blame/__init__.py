@@ -1,37 +1,44 @@
 """From a tensor on the wrong device to the line that has to change."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from types import FrameType
 
-from torchstray.analysis.history import history_of
+from torch.optim import Optimizer
+
+from torchstray.analysis.history import Verdict, history_of
 from torchstray.analysis.source import is_probe
-from torchstray.analysis.stack import frames, location_of
+from torchstray.analysis.stack import frames, location_of, receivers
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Mismatch, Observer, Operand
-from torchstray.diagnose.blame.calls import blame_creations, blame_generator, blame_outsiders
+from torchstray.diagnose.blame.calls import blame_creations, blame_outsiders
 from torchstray.diagnose.blame.collectives import blame_host_tensor, blame_shared_gpu
-from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.diagnose.blame.context import Memory, MismatchContext, history_for
 from torchstray.diagnose.blame.dropped import blame_dropped_move
+from torchstray.diagnose.blame.gpus import blame_wrong_gpu
 from torchstray.diagnose.blame.held import blame_left_on_device, blame_models, blame_optimizers
-from torchstray.diagnose.blame.variables import blame_last_resort, blame_variables
+from torchstray.diagnose.blame.host import blame_missing_download
+from torchstray.diagnose.blame.inputs import blame_last_resort
+from torchstray.diagnose.blame.settings import blame_generator, with_setting
+from torchstray.diagnose.blame.variables import blame_variables
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.findings import FindingSet
-from torchstray.diagnose.watches.live_objects import LiveObjects
+from torchstray.diagnose.watches.live_objects import LiveObjects, tensors_in
 from torchstray.diagnose.watches.moves import MoveWatch
 from torchstray.report.finding import Finding
 from torchstray.report.text import describe
-from torchstray.rules import Rule
 from torchstray.state.tags import site_of
 
 _EXPLAINERS = (
+    blame_left_on_device,
     blame_shared_gpu,
     blame_dropped_move,
     blame_optimizers,
     blame_models,
     blame_host_tensor,
+    blame_wrong_gpu,
     blame_creations,
     blame_variables,
     blame_outsiders,
@@ -48,41 +55,67 @@ class Blame(Observer):
         self._live_objects = live_objects
         self._moves = moves
         self._finding_set = finding_set
-        self._known: OrderedDict[Hashable, str] = OrderedDict()
+        self._known: OrderedDict[Hashable, tuple[Verdict, str]] = OrderedDict()
+        self._simulation = object()
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         stack = list(frames())
         position = tuple((frame.f_code, frame.f_lasti) for frame in stack)
         key = position, tuple(map(_signature, mismatch.misplaced))
         probing = _is_probing(stack, mismatch.error)
-        if key not in self._known:
-            findings = list(
-                FindingSet(explain(MismatchContext(mismatch, stack, self._live_objects, self._moves)))
-            )
-            self._known[key] = "\n\n".join(map(describe, findings))
+        context = MismatchContext(mismatch, stack, self._live_objects, self._moves)
+        if (known := self._known.get(key)) is None:
+            findings = tuple(FindingSet([*self._reported_causes(context), *explain(context)]))
+            known = Verdict(findings, self._simulation), "\n\n".join(map(describe, findings))
+            self._known[key] = known
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.popitem(last=False)
             if not probing:
                 self._finding_set.extend(findings)
-        if note := self._known.get(key):
+        verdict, note = known
+        if note:
             mismatch.error.add_note(f"torchstray: {note}")
         if probing:
             raise mismatch.error
+        # Each call that wants the CPU needs a `.cpu()` of its own. Pinning goes on with a copy on the CPU.
+        if note and (not context.wants_host or mismatch.operation == "pin_memory"):
+            for memory in (
+                *context.explained,
+                *(memory_of(each.tensor) for each in context.mismatch.misplaced),
+            ):
+                history_for(memory).blame = verdict
+
+    def _reported_causes(self, context: MismatchContext) -> Iterator[Finding]:
+        """Close what an earlier mismatch explained. An optimizer's trouble follows from its weights'."""
+        weights = [t for each in receivers(context.stack, Optimizer) for t in tensors_in(each)]
+        for memory in () if context.wants_host else context.candidates():
+            if findings := self._findings_of(memory):
+                context.close(memory)
+                context.is_excused = True
+                yield from findings
+        if findings := next(filter(None, (self._findings_of(memory_of(each)) for each in weights)), ()):
+            context.close_all()
+            context.is_excused = True
+            yield from findings
+
+    def _findings_of(self, memory: Memory) -> tuple[Finding, ...]:
+        verdict = history_for(memory).blame
+        return verdict.findings if verdict and verdict.simulation is self._simulation else ()
 
 
 def explain(context: MismatchContext) -> list[Finding]:
+    """The findings for the causes of one mismatch."""
     if context.wants_host:
-        return [*blame_dropped_move(context)] or [_not_downloaded(context)]
+        return [*blame_dropped_move(context)] or [blame_missing_download(context)]
     if not context.mismatch.misplaced and "generator" in str(context.mismatch.error):
         return [blame_generator(context)]
-    with contained("tracing a mismatch to its cause"):
-        if left := blame_left_on_device(context):
-            return left
     findings: list[Finding] = []
     for explainer in _EXPLAINERS:
         with contained("tracing a mismatch to its cause"):
             findings += explainer(context) if context.is_open else ()
-    return findings if findings or context.is_excused else [blame_last_resort(context)]
+    if not findings and not context.is_excused:
+        findings = [blame_last_resort(context)]
+    return [with_setting(context, finding) for finding in findings]
 
 
 def _is_probing(stack: list[FrameType], error: Exception) -> bool:
@@ -93,16 +126,6 @@ def _is_probing(stack: list[FrameType], error: Exception) -> bool:
         if not is_internal(frame.f_code.co_filename):
             return is_probe(location_of(frame), type(error).__name__)
     return False
-
-
-def _not_downloaded(context: MismatchContext) -> Finding:
-    operation = context.mismatch.operation
-    return context.error(
-        context.used_at,
-        rule=Rule.DEVICE_MISMATCH,
-        message=f"`{operation}` needs its tensor on the CPU, and gets one on {context.source}",
-        help="tensor.detach().cpu().numpy()" if "numpy" in str(context.mismatch.error) else "tensor.cpu()",
-    )
 
 
 def _signature(operand: Operand) -> Hashable:

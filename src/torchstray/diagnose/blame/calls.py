@@ -3,19 +3,20 @@
 import ast
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import nn
 
+from torchstray.analysis.classes import source_of
 from torchstray.analysis.history import Creation
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.scopes import node_that_made
 from torchstray.analysis.source import (
-    Function,
+    calls_in,
     function_at,
     is_memoised,
-    own_nodes,
     reads_attribute,
     statement_at,
 )
+from torchstray.analysis.spelling import names_device
 from torchstray.analysis.stack import Phase
 from torchstray.diagnose.blame.context import MismatchContext, history_for
 from torchstray.diagnose.findings import as_code, format_location
@@ -24,6 +25,7 @@ from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule, remedies, wording
 from torchstray.state.contents import ATOMS
 from torchstray.state.reference import Reference, ReferenceKind, subject_of
+from torchstray.state.tags import device_of, site_of
 
 
 def blame_creations(context: MismatchContext) -> Iterator[Finding]:
@@ -43,6 +45,7 @@ def blame_creations(context: MismatchContext) -> Iterator[Finding]:
 
 
 def made_by_a_call(context: MismatchContext, creation: Creation) -> Finding:
+    """Blame a tensor that was made on the CPU, or copied there, while the model ran."""
     if stale := stale_device(context, creation.site):
         return stale
     if creation.operation == "cpu":
@@ -50,7 +53,7 @@ def made_by_a_call(context: MismatchContext, creation: Creation) -> Finding:
             creation.site,
             rule=Rule.DEVICE_MISMATCH,
             message=f"a tensor is copied to {context.source}, and then meets tensors on {context.target}",
-            help="tensor = tensor.to(x.device)  # bring it back, or leave it on the device",
+            help=_not_downloaded(context, creation.site),
         )
     if (function := function_at(creation.site)) and is_memoised(function):
         return context.error(
@@ -65,68 +68,79 @@ def made_by_a_call(context: MismatchContext, creation: Creation) -> Finding:
         rule=Rule.DEFAULT_DEVICE_TENSOR,
         message=f"`{creation.operation}` makes a tensor on {context.source} "
         f"while the model runs on {context.target}",
-        help=_with_device(creation),
+        help=made_on_device(context, creation.site, creation.operation, whole=False),
     )
 
 
-def _with_device(creation: Creation) -> str:
-    """The call that made the tensor, with a device that its function can see."""
-    statement, function = statement_at(creation.site), function_at(creation.site)
-    device = _device_in(function) if function else "x.device"
-    for node in own_nodes(statement) if statement else ():
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == creation.operation:
-            return remedies.with_device(node, device)
-    if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call):
-        return f"{ast.unparse(statement)}.to({device})"
-    return f"tensor = tensor.to({device})"
+def _not_downloaded(context: MismatchContext, site: Location | None) -> str:
+    """The line at `site` without its `.cpu()`, unless that is there for NumPy."""
+    statement = statement_at(site)
+    for call in calls_in(statement):
+        match call:
+            case ast.Call(ast.Attribute(receiver, "cpu")) if statement and "numpy" not in ast.unparse(
+                statement
+            ):
+                return remedies.edited(statement, call, ast.unparse(receiver))
+    return made_on_device(context, site)
 
 
-def _device_in(function: Function) -> str:
-    """Code for the device of the first argument that is used like a tensor, or else of the module."""
-    arguments = [each.arg for each in function.args.args]
-    dotted = {
-        getattr(node.value, "id", None) for node in ast.walk(function) if isinstance(node, ast.Attribute)
-    }
-    for name in (name for name in arguments if name not in ("self", "cls", "ctx")):
-        if function.name == "forward" or name in dotted:
-            return f"{name}.device"
-    return "next(self.parameters()).device" if "self" in arguments else "x.device"
+def made_on_device(
+    context: MismatchContext, site: Location | None, operation: str = "", *, whole: bool = True
+) -> str:
+    """The line at `site`, changed to put its tensor on the device. Unless `whole`, just a factory's call."""
+    statement, device = statement_at(site), context.device_code(site)
+    if statement is None:
+        return f"tensor = tensor.to({device})"
+    made = [
+        node_that_made(each.tensor) for each in context.mismatch.misplaced if site_of(each.tensor) == site
+    ]
+    calls = calls_in(ast.Expr(made[0]) if made and made[0] else statement)
+    factories = [call for call in calls if remedies.called_name(call) == operation and call.args]
+    if factories:
+        call = remedies.with_device(factories[0], device)
+        return remedies.edited(statement, factories[0], call) if whole else call
+    node = next(filter(None, made), None) or getattr(statement, "value", None)
+    if node is None:
+        return f"tensor = tensor.to({device})"
+    return remedies.edited(statement, node, remedies.then(node, f"to({device})"))
 
 
 def stale_device(context: MismatchContext, site: Location | None) -> Finding | None:
     """Blame a running module that remembers the old device, in a function that reads it."""
-    for module, name, origin in _attributes_read(
-        context, site, lambda value: _names_device(value, context.source)
-    ):
+    found = attributes_read(context, site, lambda value: names_device(value, context.source))
+    for module, name, origin in found:
+        if not any(_is_on_target(context, each) for each in context.running_modules):
+            return None  # Nothing has moved, so the device was chosen on purpose.
+        remedy = remedies.device_property(name)
+        if not ModelIndex(module).trained or _is_read_by_constructor(module, name):
+            remedy = f"{context.device_code(site)}  # at {format_location(site)}, in place of self.{name}"
         return context.error(
             origin or site,
             rule=Rule.STALE_DEVICE,
             message=f"`{name}` of {type(module).__name__} still says {context.source}, not {context.target}",
             path=context.path_of(module, name),
             detail=f"A move does not update it, so the tensor at {format_location(site)} lands there.",
-            help=remedies.device_property(name),
+            help=remedy,
         )
     return None
 
 
-def blame_generator(context: MismatchContext) -> Finding:
-    found = _attributes_read(context, context.used_at, lambda value: isinstance(value, torch.Generator))
-    path, origin = next(((context.path_of(module, name), at) for module, name, at in found), (None, None))
-    subject = f"the generator `{path}`" if path else "a generator"
-    return context.error(
-        origin,
-        rule=Rule.DEVICE_MISMATCH,
-        message=f"{subject} is for another device, "
-        f"and `{context.mismatch.operation}` draws on {context.target}",
-        path=path,
-        detail="A generator draws only on the device that it was made for, and no move changes that.",
-        help="torch.Generator(device)  # or draw on the generator's device, and move the result",
+def _is_on_target(context: MismatchContext, module: nn.Module) -> bool:
+    is_moved = context.moves.last_of(module) is not None
+    return is_moved or any(device_of(each.value) == context.target for each in ModelIndex(module).registered)
+
+
+def _is_read_by_constructor(module: nn.Module, name: str) -> bool:
+    _, constructor = source_of(type(module)).methods.get("__init__", (None, None))
+    reads = (
+        node for node in (ast.walk(constructor) if constructor else ()) if isinstance(node, ast.Attribute)
     )
+    return any(ast.unparse(node) == f"self.{name}" and isinstance(node.ctx, ast.Load) for node in reads)
 
 
 def blame_outsiders(context: MismatchContext) -> Iterator[Finding]:
     """Blame a tensor in what a module refers to without owning it, such as a replay buffer."""
-    for module, name, origin in _attributes_read(
+    for module, name, origin in attributes_read(
         context, context.used_at, lambda value: type(value) not in ATOMS
     ):
         contents = ModelIndex(vars(module)[name])
@@ -140,11 +154,11 @@ def blame_outsiders(context: MismatchContext) -> Iterator[Finding]:
                     message=f"`{inner}` is on {context.source}, and no move carries it",
                     path=context.path_of(module, inner),
                     detail=f"`{name}` looks like a dataset or a trainer, so `repair` leaves it alone too.",
-                    help=f"self.{inner}.to(x.device)  # where it is used",
+                    help=f"self.{inner}.to({context.device_code(None)})  # where it is used",
                 )
 
 
-def _attributes_read(
+def attributes_read(
     context: MismatchContext, site: Location | None, matches: Callable[[object], bool]
 ) -> Iterator[tuple[nn.Module, str, Location | None]]:
     """Those of the running modules that the function at `site` reads, each with the line that sets it."""
@@ -155,7 +169,3 @@ def _attributes_read(
                 model = ModelIndex(module)
                 reference = Reference(value, model.modules[0], ReferenceKind.ATTRIBUTE, name, False)
                 yield module, name, model.origins.of(reference).location
-
-
-def _names_device(value: object, device: torch.device) -> bool:
-    return type(value) in (str, type(device)) and str(value) in (str(device), str(device).removesuffix(":0"))

@@ -25,7 +25,7 @@ def blame_shared_gpu(context: MismatchContext) -> Iterator[Finding]:
     else:
         first, second = sorted((mismatch.rank, mismatch.rival))
         message = f"ranks {first} and {second} both give NCCL a tensor on {context.source}"
-    _close(context)
+    context.close_all()
     yield context.error(
         _origin(context),
         rule=Rule.DEVICE_MISMATCH,
@@ -40,7 +40,7 @@ def blame_host_tensor(context: MismatchContext) -> Iterator[Finding]:
     if not isinstance(context.mismatch, CollectiveMismatch):
         return
     name = _variable(context)
-    _close(context)
+    context.close_all()
     yield context.error(
         _origin(context),
         rule=Rule.DEVICE_MISMATCH,
@@ -49,12 +49,6 @@ def blame_host_tensor(context: MismatchContext) -> Iterator[Finding]:
         detail='To send CPU tensors as well, give `init_process_group` the backend "cpu:gloo,cuda:nccl".',
         help=f"{name or 'tensor'} = {name or 'tensor'}.to(device)",
     )
-
-
-def _close(context: MismatchContext) -> None:
-    for memory in context.candidates():
-        context.close(memory)
-    context.creations = []
 
 
 def _origin(context: MismatchContext) -> Location | None:

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from torchstray.analysis.history import Creation, History, history_in, history_of
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.spelling import device_code
 from torchstray.analysis.stack import receivers, user_location
 from torchstray.compat.frames import is_internal
 from torchstray.compat.storage import memory_of
@@ -37,8 +38,10 @@ class MismatchContext:
         self.source: torch.device = next((each.device for each in mismatch.misplaced), torch.device("cpu"))
         self.used_at = user_location(iter(stack))
         self.evidence: dict[str, Any] = {"used_at": self.used_at, "raises": first_line(mismatch.error)}
+        self.explained: list[Memory] = []
+        """What the explainers have named as a cause."""
         self.is_excused = False
-        """Whether a candidate was marked with `torchstray.ignore`."""
+        """Whether a candidate needs no new finding: it has one, or is marked with `torchstray.ignore`."""
         tensors = [operand.tensor for operand in mismatch.misplaced]
         memories = [
             *map(memory_of, tensors),
@@ -64,6 +67,7 @@ class MismatchContext:
 
     def close(self, memory: Memory) -> None:
         """Mark it as explained, with all that it came from and all that came of it."""
+        self.explained.append(memory)
         history = history_for(memory)
         derived = [
             other
@@ -77,6 +81,14 @@ class MismatchContext:
     def forget(self, memory: Memory) -> None:
         """Mark it as explained, but not what it came from."""
         del self._candidates[id(memory)]
+
+    def close_all(self) -> None:
+        """Mark everything as explained."""
+        self._candidates, self.creations = {}, []
+
+    def device_code(self, location: Location | None) -> str:
+        """How code at `location` can name the device on which the call was meant to run."""
+        return device_code(self.target, location or self.used_at, self.stack)
 
     def error(self, location: Location | None, **fields: Any) -> Finding:
         return finding_at(location or self.used_at, severity=Severity.ERROR, **fields, **self.evidence)
@@ -97,7 +109,7 @@ class MismatchContext:
 
     @cached_property
     def running_modules(self) -> list[nn.Module]:
-        """The frames outside torch, outermost first."""
+        """The modules whose methods are running, outermost first."""
         return receivers(self.stack, nn.Module)
 
     def models(self) -> Iterator[ModelIndex]:

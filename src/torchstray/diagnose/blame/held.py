@@ -3,26 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch import nn
 from torch.optim import Optimizer
 
 from torchstray.analysis.history import Creation, history_of
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import Phase, receivers, variables_of
-from torchstray.analysis.strays import find_strays, stray_around
+from torchstray.analysis.strays import find_strays, kind_of, stray_around
 from torchstray.compat.modules import CALL_CODE
+from torchstray.compat.storage import memory_of
 from torchstray.diagnose.blame.calls import made_by_a_call
-from torchstray.diagnose.blame.context import MismatchContext, history_for
-from torchstray.diagnose.blame.variables import blame_captured_layer, variable_for
-from torchstray.diagnose.findings import describe_change, finding_at, finding_for
+from torchstray.diagnose.blame.context import Memory, MismatchContext, history_for
+from torchstray.diagnose.blame.registered import blame_registered
+from torchstray.diagnose.findings import finding_for
 from torchstray.diagnose.meta import leftover
 from torchstray.diagnose.untrained import built_in_forward, state_left_behind
 from torchstray.diagnose.watches.live_objects import tensors_in
 from torchstray.report.finding import Finding, Severity
-from torchstray.rules import Rule, remedies, wording
-from torchstray.rules.names import UPLOADS
-from torchstray.rules.overrides import source_skips_super
-from torchstray.state.reference import Reference, ReferenceKind
+from torchstray.rules import Rule
+from torchstray.state.reference import Reference, ReferenceKind, subject_of
 from torchstray.state.tags import device_of, site_of
 
 
@@ -66,7 +64,7 @@ def blame_models(context: MismatchContext) -> Iterator[Finding]:
             references = [
                 reference
                 for reference in model.references_to(memory)
-                if not _is_passing_through(model, reference)
+                if not _is_passing_through(context, model, reference)
             ]
             if references:
                 context.close(memory)
@@ -83,25 +81,36 @@ def blame_left_on_device(context: MismatchContext) -> list[Finding]:
     model = next(context.models(), None) if context.running_modules and context.source.type == "cpu" else None
     if model is None or context.moves.last_of(model.root) is None:
         return []
-    call = next((frame for frame in reversed(context.stack) if frame.f_code is CALL_CODE), None)
-    variables = variables_of(call) if call else {}
-    inputs = ModelIndex([variables.get("args"), variables.get("kwargs")]).tensors
+    inputs = _inputs(context)
     if any(device_of(reference.value) == context.target for reference in (*model.registered, *inputs)):
         return []
     left = [stray for stray in find_strays(model) if context.target in map(device_of, stray.tensors)]
     read = {name for frame in context.user_frames for name in frame.f_code.co_names}
     message_tail = f"stayed on {context.target} when {model.name} moved to cpu"
+    if left:
+        context.close_all()
     return [
         finding_for(stray, Severity.ERROR, message_tail, **context.evidence)
         for stray in [stray for stray in left if stray.subject.attribute.key in read] or left[:1]
     ]
 
 
-def _is_passing_through(model: ModelIndex, reference: Reference) -> bool:
+def _inputs(context: MismatchContext) -> list[Reference]:
+    """The tensors that the outermost running module was called with."""
+    call = next((frame for frame in reversed(context.stack) if frame.f_code is CALL_CODE), None)
+    variables = variables_of(call) if call else {}
+    return ModelIndex([variables.get("args"), variables.get("kwargs")]).tensors
+
+
+def _is_passing_through(context: MismatchContext, model: ModelIndex, reference: Reference) -> bool:
     """Whether it is an input that `forward` also keeps, and so still the caller's to move."""
     creations = history_of(reference.value).creations
     came_from_outside = bool(creations) and all(creation.phase is Phase.OUTSIDE for creation in creations)
-    return came_from_outside and not reference.registered and model.origins.of(reference).is_cache
+    if not came_from_outside or reference.registered or not model.origins.of(reference).is_cache:
+        return False
+    # If this call's inputs are all on the device, it is from an earlier call.
+    inputs = _inputs(context)
+    return not inputs or any(device_of(each.value) == context.source for each in inputs)
 
 
 def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Reference) -> Finding:
@@ -118,7 +127,7 @@ def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Ref
         layer = reference.parent and reference.parent.path
         return built_in_forward(since_move[0].site, path=layer or None, **context.evidence)
     if reference.registered and not since_move:
-        return _blame_registered(context, model, reference)
+        return blame_registered(context, model, reference)
     if (
         since_move
         and (reference.registered or reference.slot is not ReferenceKind.MEMO)
@@ -129,68 +138,14 @@ def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Ref
         message_tail = f"stayed on {context.source} when {model.name} moved to {context.target}"
     else:
         message_tail = f"is on {context.source}, but meets tensors on {context.target}"
+    context.explained += _siblings(model, reference)
     return finding_for(stray_around(model, reference), Severity.ERROR, message_tail, **context.evidence)
 
 
-def _blame_registered(context: MismatchContext, model: ModelIndex, reference: Reference) -> Finding:
-    """Blame the move that would have carried it: it is missing, came too early, or was cut short."""
-    if bypass := bypassing_override(model, reference, f"stayed on {context.source}", **context.evidence):
-        return bypass
-    moved = {
-        step
-        for each in model.registered
-        if device_of(each.value) == context.target
-        for step in each.lineage()
-    }
-    part = [step for step in reference.lineage() if step not in moved][-1]
-    if part.parent is None and (captured := blame_captured_layer(context, part.value)):
-        return captured
-    variable = variable_for(context, model.root) or "model"
-    move = context.moves.last_of(model.root)
-    made_at = context.live_objects.modules.site_of(part.value) if isinstance(part.value, nn.Module) else None
-    if part.parent is None:
-        name, detail = (
-            f"`{variable}` ({model.name})",
-            f"It was not moved to {context.target} before this call.",
-        )
-        remedy = f"{variable}.to(device)"
-    else:
-        name, remedy = f"`{part.path}`", f"{variable}.to(device)  # after its last change"
-        detail = f"The rest of {model.name} is on {context.target}."
-        detail += f" This part was set or moved after {describe_change('move', move.site)}." if move else ""
-    return finding_at(
-        (move.site if move and part.parent is None else None)
-        or made_at
-        or site_of(reference.value)
-        or context.used_at,
-        rule=Rule.DEVICE_MISMATCH,
-        severity=Severity.ERROR,
-        message=f"{name} is on {context.source}, but meets tensors on {context.target}",
-        path=part.path or f"{variable}.{model.registered[0].path}",
-        detail=detail,
-        help=remedy,
-        **context.evidence,
-    )
-
-
-def bypassing_override(
-    model: ModelIndex, reference: Reference, message_tail: str, **evidence: object
-) -> Finding | None:
-    """Blame a `to` or `cuda` above a registered tensor that never hands over to `nn.Module`'s."""
-    for step in reversed(list(reference.lineage())[1:]):
-        methods = model.origins.source_of(step.value).methods
-        for name in (name for name in (*UPLOADS, "_apply") if name in methods):
-            location, function = methods[name]
-            if source_skips_super(function):
-                return finding_at(
-                    location,
-                    rule=Rule.BYPASSED_TO,
-                    severity=Severity.ERROR,
-                    message=f"`{reference.path}` {message_tail}, "
-                    f"because `{type(step.value).__name__}.{name}` skips it",
-                    path=reference.path,
-                    detail=wording.SKIPS_SUPER.format(method=name),
-                    help=remedies.call_super(name),
-                    **evidence,
-                )
-    return None
+def _siblings(model: ModelIndex, reference: Reference) -> list[Memory]:
+    """The strays with the same cause, as in every other block: each would cost a walk over the model."""
+    cause = kind_of(subject_of(reference)), site_of(reference.value)
+    strays = (each for each in model.tensors if not each.registered)
+    return [
+        memory_of(each.value) for each in strays if (kind_of(subject_of(each)), site_of(each.value)) == cause
+    ]

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torchstray.analysis.classes import source_of
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.source import (
-    binding_of,
     defaulted_arguments,
     first_assignment,
     names_read_at,
@@ -21,11 +20,11 @@ from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.diagnose.blame.calls import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.diagnose.blame.inputs import unmoved_attribute, unmoved_input
 from torchstray.diagnose.findings import as_code
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule, remedies, wording
 from torchstray.state.reference import Reference, ReferenceKind, subject_of
-from torchstray.state.tags import site_of
 
 
 def blame_variables(context: MismatchContext) -> Iterator[Finding]:
@@ -74,10 +73,13 @@ def _blame_variable(
                 step.slot not in (ReferenceKind.ROOT, ReferenceKind.ITEM) for step in reference.lineage()
             ):
                 holder = name if contents.root is value else None
-                yield stale_device(context, here) or _never_moved(context, path, made_at or here, holder)
+                yield stale_device(context, here) or unmoved_attribute(
+                    context, path, made_at, here, holder, reference.value
+                )
             else:
-                location = binding_of(name, here) or made_at or here
-                yield stale_device(context, context.used_at) or _never_moved(context, path, location)
+                yield stale_device(context, context.used_at) or unmoved_input(
+                    context, name, path, here, made_at
+                )
 
 
 def _parts_named_in(frame: FrameType, value: object) -> object:
@@ -125,37 +127,7 @@ def _captured(context: MismatchContext, path: str, location: Location | None, su
         message=f"`{path}` is on {context.source}, and no move carries it: it belongs to no module",
         path=path,
         detail=wording.CONSTANT if is_tensor and not subject.value.requires_grad else "",
-        help=remedies.move_at_use(path, is_tensor=is_tensor),
-    )
-
-
-def _never_moved(
-    context: MismatchContext, path: str, location: Location | None, holder: str | None = None
-) -> Finding:
-    """The finding for an input. `holder` names the object that has it in an attribute."""
-    is_whole = holder not in (None, "self")
-    missed = "what other objects hold" if holder else "its inputs and targets"
-    return context.error(
-        location,
-        rule=Rule.DEVICE_MISMATCH,
-        message=f"`{path}` is on {context.source}, but meets tensors on {context.target}",
-        path=path,
-        detail=f"Moving a model does not move {missed}.",
-        help=f"{holder} = torchstray.move({holder}, device)" if is_whole else f"{path} = {path}.to(device)",
-    )
-
-
-def blame_last_resort(context: MismatchContext) -> Finding:
-    sites = [
-        *(creation.site for creation in context.creations),
-        *(site_of(each.tensor) for each in context.mismatch.misplaced),
-    ]
-    return stale_device(context, context.used_at) or context.error(
-        next((site for site in sites if site and not is_installed(site.file)), context.used_at),
-        rule=Rule.DEVICE_MISMATCH,
-        message=f"a tensor on {context.source} meets tensors on {context.target} "
-        f"in `{context.mismatch.operation}`",
-        help="tensor = tensor.to(device)",
+        help=remedies.move_at_use(path, context.device_code(None), is_tensor=is_tensor),
     )
 
 
@@ -169,7 +141,8 @@ def variable_for(context: MismatchContext, value: object) -> str | None:
         as_code(name, reference.path)
         for frame in reversed(own)
         for name in names_read_at(location_of(frame))
-        for reference in ModelIndex(variables_of(frame).get(name, frame.f_globals.get(name))).modules
+        for held in [variables_of(frame).get(name, frame.f_globals.get(name))]
+        for reference in ModelIndex(_parts_named_in(frame, held)).modules
         if reference.value is value
     )
     return next((path for path in paths if path != "self"), None)

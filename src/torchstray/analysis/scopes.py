@@ -1,4 +1,4 @@
-"""The stack as it was when an error was raised, and its variables, read without running the program."""
+"""What a frame, live or stopped by an error, is evaluating, and its variables. No code of the user's runs."""
 
 import ast
 import inspect
@@ -16,7 +16,7 @@ from torchstray.analysis.stack import location_of, variables_of
 from torchstray.compat.frames import is_ours
 from torchstray.compat.modules import own_buffers, own_children, own_parameters
 from torchstray.report.finding import Location
-from torchstray.state.tags import device_of
+from torchstray.state.tags import device_of, instruction_of
 
 UNKNOWN: Any = object()
 
@@ -51,22 +51,31 @@ def stack_of(error: BaseException) -> list[FrameType]:
 
 
 def failing_node(frame: FrameType) -> ast.AST | None:
-    """The expression that was being evaluated, or else its statement. None if there is no source."""
-    statement = statement_at(Location(frame.f_code.co_filename, frame.f_lineno))
+    """The expression that the frame is evaluating, or else its statement. None if there is no source."""
+    return node_at(frame.f_code, frame.f_lasti)
+
+
+def node_at(code: CodeType, offset: int) -> ast.AST | None:
+    """The expression that an instruction evaluates, or else its statement."""
+    positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+    line, end_line, column, end_column = next(positions, (None,) * 4)
+    statement = statement_at(Location(code.co_filename, line or code.co_firstlineno))
     if statement is None:
         return None
-    _, end_line, column, end_column = _position(frame.f_code, frame.f_lasti)
     nodes = [node for node in own_nodes(statement) if isinstance(node, ast.expr)]
     # A call that is chained on a later line starts at the method's name, so only its end is sure.
     ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (end_line, end_column)]
-    exact = (node for node in ending if (node.lineno, node.col_offset) == (frame.f_lineno, column))
+    exact = (node for node in ending if (node.lineno, node.col_offset) == (line, column))
     calls = (node for node in reversed(ending) if isinstance(node, ast.Call))
     found = next(itertools.chain(exact, calls), statement)
     return statement if isinstance(getattr(found, "ctx", None), ast.Store) else found
 
 
-def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    return next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
+def node_that_made(tensor: Tensor) -> ast.expr | None:
+    """The expression whose result the tensor is, or is a view of, if a simulation saw it made."""
+    instruction = instruction_of(tensor)
+    node = node_at(*instruction) if instruction else None
+    return node if isinstance(node, ast.expr) else None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""Blaming the line that put a tensor on another GPU than the model's."""
+
+import ast
+from collections.abc import Iterator
+
+from torchstray.analysis.source import calls_in
+from torchstray.analysis.tracing import lines_behind
+from torchstray.diagnose.blame.calls import stale_device
+from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.report.finding import Finding
+from torchstray.rules import Rule, remedies
+from torchstray.rules.names import UPLOADS
+from torchstray.state.tags import device_of
+
+_CURRENT_GPU = (
+    '`cuda()` and "cuda" mean the current GPU, which is cuda:0 until it is set, wherever the model is.'
+)
+
+
+def blame_wrong_gpu(context: MismatchContext) -> Iterator[Finding]:
+    """Blame the call that chose the GPU, and not the one that first made the tensor on the CPU."""
+    if context.source.type != context.target.type:
+        return
+    for operand in context.mismatch.misplaced:
+        lines = lines_behind(operand.tensor, context.stack, lambda each: device_of(each) == context.source)
+        for location, statement in lines:
+            for call in filter(_chooses_device, calls_in(statement)):
+                context.close_all()
+                yield stale_device(context, location) or context.error(
+                    location,
+                    rule=Rule.DEVICE_MISMATCH,
+                    message=f"a tensor is put on {context.source}, but meets tensors on {context.target}",
+                    detail=_CURRENT_GPU if _names_no_index(call) else "",
+                    help=remedies.edited(statement, call, _redirected(call, context.device_code(location))),
+                )
+                return
+
+
+def _chooses_device(node: ast.Call) -> bool:
+    """Whether it names a device, other than by another tensor's."""
+    given = _device_argument(node)
+    if given is None:
+        return remedies.called_name(node) == "cuda" or "torch.cuda." in ast.unparse(node.func)
+    text = ast.unparse(given)
+    return (
+        "dtype" not in text
+        and not text.startswith("torch.float")
+        and (not text.endswith(".device") or text.startswith(("self.device", "args.", "config.", "cfg.")))
+    )
+
+
+def _device_argument(call: ast.Call) -> ast.expr | None:
+    named = [keyword.value for keyword in call.keywords if keyword.arg == "device"]
+    return next(iter(named or call.args[: remedies.called_name(call) in UPLOADS]), None)
+
+
+def _names_no_index(call: ast.Call) -> bool:
+    given = _device_argument(call)
+    return given is None or getattr(given, "value", None) == "cuda"
+
+
+def _redirected(call: ast.Call, device: str) -> str:
+    if (given := _device_argument(call)) is not None:
+        return remedies.edited(ast.Expr(call), given, device)
+    match call.func:
+        case ast.Attribute(receiver, "cuda"):
+            return remedies.then(receiver, f"to({device})")
+    return remedies.then(call, f"to({device})")

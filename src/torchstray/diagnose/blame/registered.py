@@ -1,0 +1,137 @@
+"""Blaming a parameter or buffer on the wrong device: a move is missing, was undone, or was cut short."""
+
+import ast
+
+from torch import nn
+
+from torchstray.analysis.history import history_of
+from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.source import calls_in, statement_at
+from torchstray.analysis.stack import is_installed
+from torchstray.compat.storage import memory_of
+from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.diagnose.blame.variables import blame_captured_layer, variable_for
+from torchstray.diagnose.findings import as_code, describe_change, finding_at
+from torchstray.report.finding import Finding, Location, Severity
+from torchstray.rules import Rule, remedies, wording
+from torchstray.rules.names import MOVES, UPLOADS
+from torchstray.rules.overrides import source_skips_super
+from torchstray.state.reference import Reference
+from torchstray.state.tags import device_of, site_of
+
+
+def blame_registered(context: MismatchContext, model: ModelIndex, reference: Reference) -> Finding:
+    """Blame the largest part of the model that is off the device with this tensor."""
+    if bypass := bypassing_override(model, reference, f"stayed on {context.source}", **context.evidence):
+        return bypass
+    on_target = (each for each in model.registered if device_of(each.value) == context.target)
+    moved = {step for each in on_target for step in each.lineage()}
+    part = [step for step in reference.lineage() if step not in moved][-1]
+    context.explained += [memory_of(each.value) for each in model.registered if part in each.lineage()]
+    if part.parent is None and (captured := blame_captured_layer(context, part.value)):
+        return captured
+    variable = variable_for(context, model.root) or "model"
+    name = f"`{as_code(variable, part.path)}`" if part.path.isdigit() else f"`{part.path}`"
+    name = name if part.parent else f"`{variable}` ({model.name})"
+    location, detail, remedy = _moved_away(context, reference, variable) or _not_moved(
+        context, model, part, reference, variable
+    )
+    return context.error(
+        location,
+        rule=Rule.DEVICE_MISMATCH,
+        message=f"{name} is on {context.source}, but meets tensors on {context.target}",
+        path=part.path or f"{variable}.{model.registered[0].path}",
+        detail=detail,
+        help=remedy,
+    )
+
+
+_Cause = tuple[Location | None, str, str]
+"""The line to change, the detail and the help."""
+
+
+def _moved_away(context: MismatchContext, reference: Reference, variable: str) -> _Cause | None:
+    """The move that took it off the device again, as for a snapshot or an export."""
+    sites = (each.site for each in history_of(reference.value).creations[-1:] if each.operation == "cpu")
+    site = next((site for site in sites if site and not is_installed(site.file)), None)
+    statement = statement_at(site)
+    for call in calls_in(statement):
+        match call.func:
+            case ast.Attribute(receiver, method) if (
+                statement and method in MOVES and _takes_no_weight(receiver)
+            ):
+                detail = (
+                    f"A module moves in place, so `{remedies.quoted(call)}` takes its weights off "
+                    f"{context.target} for all that share them."
+                )
+                if isinstance(receiver, ast.Name | ast.Attribute) and _is_only_a_move(
+                    statement, call, receiver
+                ):
+                    remedy = f"{variable}.to({context.device_code(site)})  # once the work on the CPU is done"
+                else:
+                    remedy = remedies.edited(statement, receiver, f"copy.deepcopy({ast.unparse(receiver)})")
+                return site, detail, remedy
+    return None
+
+
+def _takes_no_weight(receiver: ast.expr) -> bool:
+    """Whether it may be a module, and is not plainly one of its tensors."""
+    return not any(getattr(node, "attr", "") in ("weight", "bias", "data") for node in ast.walk(receiver))
+
+
+def _is_only_a_move(statement: ast.stmt, call: ast.Call, receiver: ast.expr) -> bool:
+    """Whether later lines use the module under its old name, and expect it on the CPU."""
+    match statement:
+        case ast.Expr(value):
+            return ast.unparse(value).startswith(ast.unparse(call))
+        case ast.Assign([target]):
+            return ast.unparse(target) == ast.unparse(receiver)
+    return False
+
+
+def _not_moved(
+    context: MismatchContext, model: ModelIndex, part: Reference, reference: Reference, variable: str
+) -> _Cause:
+    move = context.moves.last_of(model.root)
+    made_at = context.live_objects.modules.site_of(part.value) if isinstance(part.value, nn.Module) else None
+    if part.parent is None:
+        location = (move.site if move else None) or made_at or site_of(reference.value)
+        detail = f"It was not moved to {context.target} before this call."
+    else:
+        location = made_at or site_of(reference.value)
+        detail = f"The rest of {model.name} is on {context.target}."
+        detail += f" This part was set or moved after {describe_change('move', move.site)}." if move else ""
+    device, statement = context.device_code(location), statement_at(location)
+    if not (move and part.parent is None) and (built := _construction(statement, part.value)) and statement:
+        return location, detail, remedies.edited(statement, built, remedies.then(built, f"to({device})"))
+    when = "after its last change" if part.parent else "before it is used"
+    return location, detail, f"{variable}.to({context.device_code(None)})  # {when}"
+
+
+def _construction(statement: ast.stmt | None, module: object) -> ast.Call | None:
+    """The one call in the statement that builds a module of this class."""
+    calls = [call for call in calls_in(statement) if remedies.called_name(call) == type(module).__name__]
+    return calls[0] if len(calls) == 1 and isinstance(module, nn.Module) else None
+
+
+def bypassing_override(
+    model: ModelIndex, reference: Reference, message_tail: str, **evidence: object
+) -> Finding | None:
+    """Blame a `to` or `cuda` above a registered tensor that never hands over to `nn.Module`'s."""
+    for step in reversed(list(reference.lineage())[1:]):
+        methods = model.origins.source_of(step.value).methods
+        for name in (name for name in (*UPLOADS, "_apply") if name in methods):
+            location, function = methods[name]
+            if source_skips_super(function):
+                return finding_at(
+                    location,
+                    rule=Rule.BYPASSED_TO,
+                    severity=Severity.ERROR,
+                    message=f"`{reference.path}` {message_tail}, "
+                    f"because `{type(step.value).__name__}.{name}` skips it",
+                    path=reference.path,
+                    detail=wording.SKIPS_SUPER.format(method=name),
+                    help=remedies.call_super(name),
+                    **evidence,
+                )
+    return None
