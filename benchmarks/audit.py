@@ -2,6 +2,7 @@
 
 import resource
 import time
+from functools import partial
 
 import torch
 from torch import nn
@@ -18,6 +19,9 @@ class Block(nn.Module):
         super().__init__()
         self.dense, self.norm, self.activation = nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU()
         self.table = torch.ones(4)
+
+    def forward(self, x):
+        return self.dense(x) * self.table
 
 
 def best_times(*calls):
@@ -39,6 +43,13 @@ def time_of(modules):
     return audit
 
 
+def growth_with_used_strays():
+    """Each stray is refused in the call, and so has to be explained."""
+    models = [nn.Sequential(*(Block() for _ in range(count))) for count in (30, 300)]
+    small, large = best_times(*(partial(torchstray.audit, model, (torch.ones(4),)) for model in models))
+    print(f"audit with inputs, ten times the strays: {large / small:.1f}x the time")
+
+
 def memory():
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(64)), Block())
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -51,3 +62,4 @@ if __name__ == "__main__":
     memory()
     small, large = time_of(1_000), time_of(10_000)
     print(f"audit, ten times the modules: {large / small:.1f}x the time")
+    growth_with_used_strays()

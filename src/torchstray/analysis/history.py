@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from torchstray.analysis.stack import Phase
 from torchstray.compat.backing import storage_dict
@@ -44,6 +44,19 @@ class Replacement:
 
 
 @dataclass(frozen=True, slots=True)
+class Departure:
+    """A move that gave a model's tensor new memory, while something else kept the old."""
+
+    model: weakref.ref[nn.Module]
+    path: str
+    site: Location | None
+    geometry: tuple[object, ...]
+    """The tensor's offset and shape, since one storage can hold many."""
+    identity: int
+    """The id of the tensor object that the model had."""
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     """The findings that explained one mismatch."""
 
@@ -66,6 +79,8 @@ class History:
     """Whether `autograd.grad` was asked for its gradient, as for the points of a physics-informed network."""
     alias_of: str | None = None
     """The registered name with which it shared memory until a move."""
+    departure: Departure | None = None
+    """The move after which the model that had registered it no longer uses it."""
     replacement: Replacement | None = None
     source_version: int | None = None
     """For a kept result: how often the weight behind it had been written when it was first used."""

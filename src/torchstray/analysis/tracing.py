@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchstray.analysis.scopes import Scope, is_a
 from torchstray.analysis.source import binding_of, function_at, names_read_at, statement_at
@@ -38,7 +38,7 @@ def lines_behind(
             is_current = scope and binding_of(name, scope.location) == bound
             if is_current and is_a(value, Tensor):
                 pending += [site_of(value)] if is_alike(value) else []
-            else:
+            elif not is_a(value, nn.Module):
                 pending.append(bound)
 
 

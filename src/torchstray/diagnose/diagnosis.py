@@ -6,6 +6,7 @@ from torchstray.diagnose.blame import Blame
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.dispatch import Dispatcher
 from torchstray.diagnose.findings import FindingSet
+from torchstray.diagnose.watches.left_behind import LeftBehindWatch
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.diagnose.watches.moves import MoveWatch
 from torchstray.diagnose.watches.registrations import Registrations
@@ -40,6 +41,8 @@ class FullDiagnosis(Diagnosis):
     def __init__(self) -> None:
         super().__init__()
         self.training = TrainingWatch(self.live_objects, self.provenance_tracker)
+        self.left_behind = LeftBehindWatch()
+        self.dispatcher.add(self.left_behind)
         self.dispatcher.add(
             self.training, Registrations(self.provenance_tracker), UnfilledWatch(self.finding_set)
         )
@@ -47,4 +50,7 @@ class FullDiagnosis(Diagnosis):
     def findings(self) -> list[Finding]:
         with contained("taking a last look at the models"):
             self.training.review(self.live_objects.models())
-        return list(FindingSet([*super().findings(), *self.training.findings()]))
+            self.left_behind.review()
+        return list(
+            FindingSet([*super().findings(), *self.training.findings(), *self.left_behind.findings()])
+        )

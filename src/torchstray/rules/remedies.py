@@ -46,6 +46,11 @@ def tie_again(follower: str, source: str) -> str:
     return f"{follower} = {source}  # after the move, and before the optimizer is built"
 
 
+def take_after_move(alias: str) -> str:
+    """For an alias that is kept outside its model. `alias` is the code that takes it."""
+    return f"{alias}  # take it after the move"
+
+
 def view_at_use(follower: str, source: str) -> str:
     """For a tie to a part of a tensor, which no assignment can keep."""
     return f"{source}  # slice or transpose this at each use, and drop `{follower}`"

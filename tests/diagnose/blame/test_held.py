@@ -152,7 +152,8 @@ def test_modules_that_no_move_reached(as_marked):
         tuned[1] = nn.Linear(4, 2)  # error: device-mismatch 1
         tuned(ones())
     """)
-    assert (never.help, loss.help) == ("net.to(device)", "criterion.to(device)")
+    assert never.help == 'net = Net().to("cuda")'
+    assert loss.help == 'criterion = nn.CrossEntropyLoss(torch.ones(4)).to("cuda")'
     assert "after the move at train.py" in late.detail
 
 
@@ -223,7 +224,7 @@ def test_a_model_inside_another_object_is_named_by_the_way_to_it(as_marked):
         nets = {"target": nn.Linear(4, 4)}  # error: device-mismatch nets['target'].weight
         nets["target"](ones())
     """)
-    assert finding.help == "nets['target'].to(device)"
+    assert finding.message.startswith("`nets['target']` (Linear)")
 
 
 def test_an_override_that_calls_its_base_by_name_is_not_blamed(as_marked):

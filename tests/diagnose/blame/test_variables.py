@@ -6,7 +6,7 @@ def test_inputs_that_were_never_moved(as_marked):
             target = torch.zeros(2, 4)  # error: device-mismatch target
             F.mse_loss(model(batch["x"] / 2), target)
     """)
-    assert batch.help == "batch['x'] = batch['x'].to(device)"
+    assert batch.help == """batch['x'] = batch['x'].to("cuda")  # first in the loop"""
     assert target.used_at.line == target.line + 1
 
 

@@ -29,6 +29,7 @@ from torchstray.diagnose.watches.live_objects import LiveObjects, tensors_in
 from torchstray.diagnose.watches.moves import MoveWatch
 from torchstray.report.finding import Finding
 from torchstray.report.text import describe
+from torchstray.rules import Rule
 from torchstray.state.tags import site_of
 
 _EXPLAINERS = (
@@ -93,10 +94,11 @@ class Blame(Observer):
                 context.close(memory)
                 context.is_excused = True
                 yield from findings
-        if findings := next(filter(None, (self._findings_of(memory_of(each)) for each in weights)), ()):
+        verdicts = (self._findings_of(memory_of(weight)) for weight in weights)
+        if cause := next((f for each in verdicts for f in each if f.rule is Rule.DEVICE_MISMATCH), None):
             context.close_all()
             context.is_excused = True
-            yield from findings
+            yield cause
 
     def _findings_of(self, memory: Memory) -> tuple[Finding, ...]:
         verdict = history_for(memory).blame

@@ -5,14 +5,16 @@ import ast
 from torch import Tensor
 
 from torchstray.analysis.history import history_of
-from torchstray.analysis.source import binding_of, statement_at
+from torchstray.analysis.source import binding_of, outer_binding, own_nodes, statement_at
 from torchstray.analysis.stack import is_installed
 from torchstray.diagnose.blame.calls import made_on_device, stale_device
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.findings import describe_change
 from torchstray.report.finding import Finding, Location
-from torchstray.rules import Rule
+from torchstray.rules import Rule, remedies
 from torchstray.state.tags import site_of
+
+_GIVE_OWN_TENSORS = ("state_dict", "parameters", "named_parameters", "buffers", "named_buffers")
 
 
 def unmoved_input(
@@ -32,6 +34,26 @@ def unmoved_input(
         where = "first in the loop" if isinstance(statement, ast.For) else "after this line"
         remedy = f"{path} = {path}.to({device})  # {where}"
     return _unmoved(context, path, bound, "Moving a model does not move its inputs and targets.", remedy)
+
+
+def outside_alias(
+    context: MismatchContext, variable: str, path: str, here: Location, tensor: Tensor
+) -> Finding | None:
+    """For a variable that was a model's own tensor until a move. Moving it too would make a lifeless copy."""
+    departure = history_of(tensor).departure
+    bound = binding_of(variable, here) or outer_binding(variable, here)
+    if departure is None or departure.model() is None or (statement := statement_at(bound)) is None:
+        return None
+    reads = {node.attr for node in own_nodes(statement) if isinstance(node, ast.Attribute)}
+    if reads.isdisjoint({departure.path.rpartition(".")[2], *_GIVE_OWN_TENSORS}):
+        return None  # The model was built from it, and not the other way round.
+    return context.error(
+        bound,
+        rule=Rule.STALE_ALIAS,
+        message=f"`{path}` is split from `{departure.path}` by {describe_change('move', departure.site)}",
+        path=path,
+        help=remedies.take_after_move(remedies.quoted(statement)),
+    )
 
 
 def _is_empty(statement: ast.stmt | None) -> bool:

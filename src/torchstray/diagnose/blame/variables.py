@@ -20,7 +20,7 @@ from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.diagnose.blame.calls import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
-from torchstray.diagnose.blame.inputs import unmoved_attribute, unmoved_input
+from torchstray.diagnose.blame.inputs import outside_alias, unmoved_attribute, unmoved_input
 from torchstray.diagnose.findings import as_code
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule, remedies, wording
@@ -67,7 +67,9 @@ def _blame_variable(
             path = as_code(name, subject.path)
             made_at = contents.origins.of(subject, reference.value).location
             made_at = None if made_at and is_internal(made_at.file) else made_at
-            if _is_captured(context, frame, name):
+            if alias := outside_alias(context, name, path, here, reference.value):
+                yield alias
+            elif _is_captured(context, frame, name):
                 yield _captured(context, path, made_at or _definition(name, value, subject, here), subject)
             elif any(
                 step.slot not in (ReferenceKind.ROOT, ReferenceKind.ITEM) for step in reference.lineage()
