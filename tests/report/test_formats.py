@@ -33,6 +33,8 @@ def test_json_has_the_documented_keys(finding, project):
         ],
         "summary": "Ran.",
         "caveats": ["Eager."],
+        "complete": True,
+        "not_run": [],
     }
 
 

@@ -15,6 +15,8 @@ _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 def render(report: Report, sources: Sources) -> str:
     closing = [f"{wording.tally(report)} {report.summary}".rstrip(), *report.caveats]
+    if blocks := wording.not_run(report, sources):
+        closing += [wording.NOT_RUN_HEADING, *blocks]
     if profile := report.profile:
         closing.append(f"Profile: {profile.verdict or 'no verdict'} {profile_wording.headline(profile)}.")
     lines = [_annotation(finding, sources) for finding in report.findings]

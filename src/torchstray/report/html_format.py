@@ -50,6 +50,7 @@ def fragment(report: Report, sources: Sources) -> str:
         "".join(_tree(folding.rows(report, unfold_up_to=_MOST_BRANCHES_TO_UNFOLD))),
         *(_finding(finding, sources) for finding in report.findings),
         profile_html.section(report.profile, sources) if report.profile else "",
+        _not_run(report, sources),
         *(element("div", "caveat", label("caveat") + prose(caveat)) for caveat in report.caveats),
     ]
     # Without the last two classes, Jupyter typesets whatever stands between two dollar signs.
@@ -66,9 +67,17 @@ def _header(report: Report) -> str:
     pills = "".join(
         element("span", f"pill {level}", wording.counted(number, level)) for level, number in counts
     )
+    pills += "" if report.complete else element("span", "pill warning", "incomplete")
     title = element("span", "brand", "torchstray") + (pills or element("span", "pill good", "No findings"))
     summary = prose(f"{report.summary} {wording.fixable(report)}".strip())
     return element("header", "header", element("div", "title", title) + element("div", "summary", summary))
+
+
+def _not_run(report: Report, sources: Sources) -> str:
+    if not (blocks := wording.not_run(report, sources)):
+        return ""
+    heading = element("div", "caveat", label("not run") + prose(wording.NOT_RUN_HEADING))
+    return heading + element("pre", "code", escape("\n".join(blocks)))
 
 
 def _badge(finding: Finding) -> str:

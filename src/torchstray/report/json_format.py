@@ -7,7 +7,7 @@ from typing import Any
 
 from torchstray.report.finding import Finding, FixSafety, Location, Severity
 from torchstray.report.profile import Profile
-from torchstray.report.report import Report
+from torchstray.report.report import Block, Report
 from torchstray.rules import Rule
 
 VERSION = 1
@@ -24,6 +24,8 @@ def to_data(report: Report) -> dict[str, Any]:
         "findings": [_finding_to_data(finding) for finding in report.findings],
         "summary": report.summary,
         "caveats": list(report.caveats),
+        "complete": report.complete,
+        "not_run": [_location_to_data(each.start) | {"end_line": each.end_line} for each in report.not_run],
         **({"profile": _profile_to_data(report.profile)} if report.profile else {}),
     }
 
@@ -34,7 +36,15 @@ def from_data(data: Mapping[str, Any]) -> Report:
         if data["version"] != VERSION:
             raise ValueError(f"The report has version {data['version']!r}, and only {VERSION} can be read.")
         findings = tuple(map(_finding_from_data, data["findings"]))
-        return Report(findings, data.get("summary", ""), tuple(data.get("caveats", ())))
+        return Report(
+            findings,
+            data.get("summary", ""),
+            tuple(data.get("caveats", ())),
+            complete=data.get("complete", True),
+            not_run=tuple(
+                Block(_location_from_data(each), each["end_line"]) for each in data.get("not_run", ())
+            ),
+        )
     except (KeyError, TypeError) as error:
         raise ValueError(f"This is not a torchstray report ({error!r}).") from error
 
@@ -42,17 +52,21 @@ def from_data(data: Mapping[str, Any]) -> Report:
 def _finding_to_data(finding: Finding) -> dict[str, Any]:
     data = asdict(finding)
     data |= {key: str(data[key]) for key in ("rule", "severity", "fix") if data[key]}
-    if finding.used_at and finding.used_at.cell is None:
-        del data["used_at"]["cell"]
+    if finding.used_at:
+        data["used_at"] = _location_to_data(finding.used_at)
     return data
 
 
+def _location_to_data(location: Location) -> dict[str, Any]:
+    return {name: value for name, value in asdict(location).items() if value is not None}
+
+
+def _location_from_data(data: Mapping[str, Any]) -> Location:
+    return Location(data["file"], data["line"], data.get("cell"))
+
+
 def _profile_to_data(profile: Profile) -> dict[str, Any]:
-    lines = [
-        {name: value for name, value in asdict(line.location).items() if value is not None}
-        | asdict(line.total)
-        for line in profile.lines
-    ]
+    lines = [_location_to_data(line.location) | asdict(line.total) for line in profile.lines]
     return {"steps": profile.steps, "verdict": profile.verdict and str(profile.verdict), "lines": lines}
 
 
@@ -60,7 +74,7 @@ def _finding_from_data(data: Mapping[str, Any]) -> Finding:
     values = {field.name: data[field.name] for field in fields(Finding) if field.name in data}
     values |= {"rule": Rule(data["rule"]), "severity": Severity(data["severity"])}
     if used_at := data.get("used_at"):
-        values["used_at"] = Location(used_at["file"], used_at["line"], used_at.get("cell"))
+        values["used_at"] = _location_from_data(used_at)
     if fix := data.get("fix"):
         values["fix"] = FixSafety(fix)
     return Finding(**values)

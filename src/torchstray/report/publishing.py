@@ -51,6 +51,8 @@ class Reporting:
             terminal.show(report, sources, self.messages.usable())
             self._say(f"Error: {error}")
             return 2
+        if report.faults:
+            return 2
         return int(bool(report.at_least(self.settings.fail_on or Severity.ERROR)))
 
     def _filtered(self, report: Report, sources: Sources) -> Report:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchstray.report.choices import choose
-from torchstray.report.finding import Finding, Severity
+from torchstray.report.finding import Finding, Location, Severity
 from torchstray.report.profile import Profile
 from torchstray.report.sources import Sources
 
@@ -35,6 +35,16 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Block:
+    """Some lines of the user's code, such as a function or one branch of an `if`."""
+
+    start: Location
+    end_line: int
+    title: str = field(default="", compare=False)
+    """What opens it: `def validate`, `if step % 100 == 0`."""
+
+
+@dataclass(frozen=True)
 class Report:
     """The findings of one command, and what it did to find them. `print` shows it as text.
 
@@ -51,6 +61,19 @@ class Report:
     tree: Branch | None = field(default=None, repr=False)
     """The whole model. Formats fold its healthy branches, and mark only what is still in `findings`."""
     profile: Profile | None = field(default=None, repr=False)
+    complete: bool = True
+    """Whether the program reached its end, and nothing of torchstray's own failed."""
+    not_run: tuple[Block, ...] = field(default=(), repr=False)
+    """The user's code that touches tensors, models or devices, and never ran."""
+
+    def __post_init__(self) -> None:
+        if self.faults:
+            object.__setattr__(self, "complete", False)
+
+    @property
+    def faults(self) -> tuple[str, ...]:
+        """The caveats that tell of a fault in torchstray itself. With one, findings may be missing."""
+        return tuple(caveat for caveat in self.caveats if caveat.startswith(FAULT_PREFIX))
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -58,7 +81,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not self.errors
+        return not self.errors and not self.faults
 
     def at_least(self, severity: Severity | str) -> tuple[Finding, ...]:
         """The findings that are as bad as `severity`, or worse."""
@@ -66,9 +89,12 @@ class Report:
         return tuple(finding for finding in self.findings if finding.severity.rank >= rank)
 
     def raise_for_errors(self, fail_on: Severity | str = "error") -> None:
-        """Raise `StrayError`, with the report as its text, if a finding is at or above `fail_on`."""
+        """Raise `StrayError`, with the report as its text, if a finding is at or above `fail_on`.
+
+        It is raised too if a fault in torchstray kept it from checking everything.
+        """
         __tracebackhide__ = True  # pytest then shows the caller's line, not this one.
-        if self.at_least(choose(fail_on, Severity, "fail_on")):
+        if self.at_least(choose(fail_on, Severity, "fail_on")) or self.faults:
             raise StrayError(str(self))
 
     # The formats import this module, so each is imported here only when it is called for.

@@ -28,7 +28,7 @@ def render(report: Report, sources: Sources, version: str) -> str:
     run = {
         "tool": {"driver": {"name": "torchstray", "version": version, "rules": list(map(_rule, rules))}},
         "originalUriBaseIds": {_ROOT: {"uri": sources.directory.as_uri().removesuffix("/") + "/"}},
-        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notices}],
+        "invocations": [{"executionSuccessful": report.complete, "toolExecutionNotifications": notices}],
         "results": [_result(finding, rules.index(finding.rule), sources) for finding in report.findings],
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"

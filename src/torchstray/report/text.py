@@ -36,9 +36,12 @@ def layout(report: Report, sources: Sources, width: int | None = None) -> Iterat
     if report.profile:
         yield from profile_text.layout(report.profile, sources, width)
         yield []
+    if blocks := wording.not_run(report, sources):
+        yield from wrapped([("not run:", Role.MARGIN), (f" {wording.NOT_RUN_HEADING}", Role.PLAIN)], width)
+        yield from ([(f"  {block}", Role.PLAIN)] for block in blocks)
     for caveat in report.caveats:
         yield from wrapped([("caveat:", Role.MARGIN), (f" {wording.printable(caveat)}", Role.PLAIN)], width)
-    worst = next(iter(wording.counts(report)), Role.GOOD)
+    worst = next(iter(wording.counts(report)), Role.GOOD if report.complete else Severity.WARNING)
     summary = f" {wording.printable(report.summary)}".rstrip()
     yield from wrapped([(wording.tally(report), worst), (summary, Role.PLAIN)], width, indent="")
     if hint := wording.fixable(report):

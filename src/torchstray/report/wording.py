@@ -10,7 +10,9 @@ FIX_LABELS = {
     FixSafety.SAFE: "safe; `--fix` applies it",
     FixSafety.UNSAFE: "changes behaviour; `--fix --unsafe-fixes` applies it",
 }
+NOT_RUN_HEADING = "This code touches tensors or devices, and never ran, so it was not checked:"
 _LONGEST_SNIPPET = 240
+_MOST_NOT_RUN = 5
 
 # Terminal controls, line breaks, overrides of the writing direction, and what no encoding can write.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,10 +38,24 @@ def counts(report: Report) -> dict[Severity, int]:
 
 
 def tally(report: Report) -> str:
-    """`2 errors, 1 warning.`"""
-    return (
-        ", ".join(counted(number, level) for level, number in counts(report).items()) or "No findings"
-    ) + "."
+    """`2 errors, 1 warning.` It gives no clean bill for a run that did not finish."""
+    found = ", ".join(counted(number, level) for level, number in counts(report).items())
+    if report.complete:
+        return f"{found or 'No findings'}."
+    return f"{found}. The run is incomplete." if found else "The run is incomplete, and found nothing so far."
+
+
+def not_run(report: Report, sources: Sources) -> list[str]:
+    """A few lines that name the code that never ran: the longest blocks, in the order of the source."""
+    longest = set(sorted(report.not_run, key=lambda each: each.start.line - each.end_line)[:_MOST_NOT_RUN])
+    lines = []
+    for block in filter(longest.__contains__, report.not_run):
+        place = sources.place(block.start.file, block.start.line, block.start.cell)
+        span = f"{place}-{block.end_line}" if block.end_line > block.start.line else place
+        lines.append(printable(f"{span}  {block.title}".rstrip()))
+    if more := len(report.not_run) - len(lines):
+        lines.append(f"and {more:,} more, which `--format json` lists")
+    return lines
 
 
 def fixable(report: Report) -> str:

@@ -90,7 +90,8 @@ class _MainProcess:
             *(overflows(profile) if profile else ()),
         )
         report = Report(findings, f"Ran {self._progress()}.", tuple(dict.fromkeys(caveats)), profile=profile)
-        return Outcome(report, ending.status)
+        is_complete = not (ending.status or ending.caveat)
+        return Outcome(replace(report, complete=is_complete), ending.status)
 
     def _progress(self) -> str:
         devices, children = self._monitor.devices, self._children.result()

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 
 from torchstray.compat.patching import Patch, patched
+from torchstray.compat.rewriting import compile_source
 from torchstray.lint.files.notebook import Notebook
 from torchstray.lint.files.source import UnusableFileError
 from torchstray.report.finding import Finding, Location
@@ -58,7 +59,7 @@ class NotebookProgram(Program):
         runner = asyncio.Runner()  # It makes no loop until a cell awaits.
         try:
             for cell in self._cells:
-                code = compile("".join(cell.lines), cell.file, "exec", flags, dont_inherit=True)
+                code = compile_source("".join(cell.lines), cell.file, flags)
                 flags |= code.co_flags & __future__.annotations.compiler_flag
                 result = eval(code, vars(main))
                 if code.co_flags & inspect.CO_COROUTINE:
@@ -71,7 +72,8 @@ class NotebookProgram(Program):
         findings = tuple(map(self._in_cell, report.findings))
         caveats = (*self._caveats(), *report.caveats)
         profile = report.profile and report.profile.relocated(self._locate)
-        return replace(report, findings=findings, caveats=caveats, profile=profile)
+        not_run = tuple(replace(block, start=self._locate(block.start)) for block in report.not_run)
+        return replace(report, findings=findings, caveats=caveats, profile=profile, not_run=not_run)
 
     def _in_cell(self, finding: Finding) -> Finding:
         finding = replace(finding, used_at=finding.used_at and self._locate(finding.used_at))

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from torchstray.compat.rewriting import compile_source
+
 
 class UnusableProgramError(Exception):
     """There is nothing of that name to run."""
@@ -56,7 +58,7 @@ class Program:
                 source = loader.get_data(path)
             except OSError as error:
                 raise UnusableProgramError(f"can't open file {self.target!r}: {error.strerror}") from None
-            exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+            exec(compile_source(source, path), vars(main))
 
     def _is_package(self) -> bool:
         """A folder or a zip file, which runs its `__main__.py`."""
