@@ -27,11 +27,13 @@ _FILES_WORTH_A_BAR = 50
 @click.argument(
     "paths", nargs=-1, type=click.Path(exists=True, allow_dash=True, readable=False, path_type=Path)
 )
-@click.option("--fix", is_flag=True, help="Apply the fixes that keep CPU results and checkpoint keys.")
+@click.option(
+    "--fix", is_flag=True, help="Apply the fixes that are shown to keep results and checkpoint keys."
+)
 @click.option(
     "--unsafe-fixes",
     is_flag=True,
-    help="With --fix or --diff: also those that change what is trained or saved.",
+    help="With --fix or --diff: also those that may change results, or what is trained or saved.",
 )
 @click.option("--diff", is_flag=True, help="Print the fixes as a patch, and write nothing.")
 @click.option(

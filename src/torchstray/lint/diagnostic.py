@@ -1,9 +1,10 @@
 """A finding with its fix. Both are plain data, so that they can come back from a worker process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchstray.lint.files.source import Edit
 from torchstray.lint.flow.trace import Site
+from torchstray.lint.safety.verdict import Safe, Safety, Unsafe
 from torchstray.report.finding import Finding, FixSafety, Location, Severity
 from torchstray.rules import Rule
 from torchstray.rules.remedies import with_imports
@@ -16,8 +17,8 @@ class Fix:
     edits: tuple[Edit, ...]
     checksum: int
     """Of the text that the edits were made for."""
-    changes: str = ""
-    """What it changes beyond the device, as a sentence. A fix that changes anything is unsafe."""
+    safety: Safety
+    """A claim counts as unsafe until it is proved."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,21 @@ def diagnose(
         line=place.line,
         cell=place.cell,
         used_at=locate(used_at) if used_at and locate(used_at) != place else None,
-        detail=f"{detail} {fix.changes}".rstrip() if fix else detail,
+        detail=detail,
         help=with_imports(help, site.file.tree),
-        fix=None if fix is None else FixSafety.UNSAFE if fix.changes else FixSafety.SAFE,
+        fix=None if fix is None else FixSafety.UNSAFE,
     )
     return Diagnostic(finding, fix, is_guess)
+
+
+def with_verdict(diagnostic: Diagnostic, fix: Fix, verdict: Safe | Unsafe) -> Diagnostic:
+    """`diagnostic` with its finding saying that the fix is safe, or why it is not."""
+    finding = diagnostic.finding
+    if isinstance(verdict, Safe):
+        finding = replace(finding, fix=FixSafety.SAFE)
+    else:
+        finding = replace(finding, detail=f"{finding.detail} The fix is unsafe: {verdict.reason}.")
+    return replace(diagnostic, finding=finding, fix=replace(fix, safety=verdict))
 
 
 def locate(site: Site) -> Location:

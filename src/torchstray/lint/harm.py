@@ -13,7 +13,7 @@ from torchstray.lint.flow.trace import Site, Trace, Use, UseKind
 from torchstray.lint.flow.values import Data, Evidence
 from torchstray.lint.strays import StaticStray, later_stores
 from torchstray.report.finding import Severity
-from torchstray.rules.names import FORWARD_PASSES
+from torchstray.rules.names import FORWARD_PASSES, MOVES
 
 # Where the source does not show a tensor's rank, a name like these is taken to mean that it is 0-dim.
 _SCALAR_NAME = re.compile(
@@ -78,7 +78,8 @@ def harm_of_stray(stray: StaticStray, trace: Trace) -> Harm:
     if stray.is_carried or stray.slot.did(UseKind.DROPPED) or _is_scalar_placeholder(stray):
         return HARMLESS
     harm = harm_of(_uses_as_tensor(stray))
-    if stray.slot.did(UseKind.MOVED) and harm.severity is not Severity.ERROR:
+    is_moved_at_use = any(use.entry not in MOVES for use in stray.slot.did(UseKind.MOVED))
+    if is_moved_at_use and harm.severity is not Severity.ERROR:
         harm = harm.at_most(GUESSED)  # The code knows where it is.
     if _is_refilled(stray):
         harm = harm.at_most(GUESSED)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torchstray.lint.analysis import Analyser, Analysis, without_automatic_collection
-from torchstray.lint.diagnostic import Diagnostic, Fix
+from torchstray.lint.diagnostic import Diagnostic, Fix, with_verdict
 from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.fixes.apply import apply_fixes
 from torchstray.lint.project_facts import ProjectFacts
+from torchstray.lint.safety.proving import Prover
 from torchstray.report.finding import Finding, FixSafety
 
 _FILES_PER_BATCH = 50
@@ -32,6 +33,10 @@ class Checker:
     fixed: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     _analyses: dict[str, Analysis] = field(default_factory=dict)
     _unfixable: dict[str, str] = field(default_factory=dict)
+    _prover: Prover = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._prover = Prover(self.paths, self.workspace)
 
     def check(self) -> None:
         for analysis in _analyse(self.paths, self.workspace, self.jobs):
@@ -58,9 +63,16 @@ class Checker:
                 if finding.file in order:
                     place = (order[finding.file], finding.cell or 0, finding.line or 0)
                     key = (*place, finding.rule, finding.path or finding.message)
-                    if key not in best or _weight(each) > _weight(best[key]):
-                        best[key] = each
+                    judged = self._judged(each, finding.file)
+                    if key not in best or _weight(judged) > _weight(best[key]):
+                        best[key] = judged
         return [best[key] for key in sorted(best)]
+
+    def _judged(self, diagnostic: Diagnostic, path: str) -> Diagnostic:
+        if (fix := diagnostic.fix) is None:
+            return diagnostic
+        with without_automatic_collection():
+            return with_verdict(diagnostic, fix, self._prover.settle(fix.safety, path))
 
     def fix(self, choose: Callable[[], Callable[[Finding], bool]]) -> None:
         """`choose` gives the test of which findings to fix. It is asked anew as lines move."""
@@ -82,6 +94,7 @@ class Checker:
         self._check_again({path})
 
     def _check_again(self, changed: set[str]) -> None:
+        self._prover = Prover(self.paths, self.workspace)
         stale = [path for path, each in self._analyses.items() if changed & (_blamed(each) | {path})]
         self._analyses |= {each.path: each for each in _analyse(stale, self.workspace, self.jobs)}
 

@@ -33,7 +33,7 @@ class FixSafety(StrEnum):
     SAFE = "safe"
     """It keeps results on the CPU and the keys of a checkpoint. `--fix` applies it."""
     UNSAFE = "unsafe"
-    """It changes what is trained or saved, so it needs `--unsafe-fixes` too."""
+    """It changes what is trained or saved, or was not shown to keep it, so it needs `--unsafe-fixes` too."""
 
     def __repr__(self) -> str:
         return repr(self.value)

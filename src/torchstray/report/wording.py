@@ -8,7 +8,7 @@ from torchstray.report.sources import Sources
 
 FIX_LABELS = {
     FixSafety.SAFE: "safe; `--fix` applies it",
-    FixSafety.UNSAFE: "changes behaviour; `--fix --unsafe-fixes` applies it",
+    FixSafety.UNSAFE: "may change behaviour; `--fix --unsafe-fixes` applies it",
 }
 NOT_RUN_HEADING = "This code touches tensors or devices, and never ran, so it was not checked:"
 _LONGEST_SNIPPET = 240

@@ -5,30 +5,47 @@ import re
 
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, is_own_attribute, require
-from torchstray.lint.flow.trace import SlotWrite, UseKind
+from torchstray.lint.flow.trace import SlotWrite, Use, UseKind
 from torchstray.lint.flow.values import Container, Data, Value, is_none
+from torchstray.lint.safety.attributes import ModuleAttribute
+from torchstray.lint.safety.buffer_claims import CanBeBuffer
+from torchstray.lint.safety.codebase import Span
+from torchstray.lint.safety.container_claims import CanRebuildContainer
+from torchstray.lint.safety.names import NamePattern
+from torchstray.lint.safety.properties import Property
+from torchstray.lint.safety.verdict import Unsafe
 from torchstray.lint.strays import StaticStray
 
-_LOADED_ON_META = re.compile(r"PreTrainedModel|ModelMixin|\b(?:from|import) (?:transformers|diffusers)\b")
 _READING_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count"})
 _FILLING_METHODS = frozenset({"append", "extend", "insert", "update"})
 
 
-def buffer_risk(stray: StaticStray) -> str:
-    """What a new buffer would change, or nothing."""
-    cls = stray.instance.cls if stray.instance else None
-    from_pretrained = cls and (
-        any(_LOADED_ON_META.search(base) for base in cls.foreign_bases)
-        or any(name.endswith(("PreTrainedModel", "ModelMixin")) for name in stray.store.file.bindings)
-        or "/transformers/" in stray.store.file.source.name
-    )
-    if from_pretrained:
-        return "The fix is unsafe: `from_pretrained` leaves a non-persistent buffer unfilled."
+def seen_risk(stray: StaticStray) -> Unsafe | None:
+    """What the linter has already seen that speaks against a buffer."""
     if stray.slot.did(UseKind.UPCAST) or any(data.precise for data in stray.tensors):
-        return "The fix is unsafe: `half()` casts a buffer, and this one is kept in higher precision."
-    if any(data.argument for data in stray.tensors):
-        return "The fix is unsafe: a Parameter that is passed here would no longer be trained or saved."
-    return ""
+        return Unsafe("`half()` casts a buffer, and this one is kept in higher precision")
+    return moved_with_another(stray.slot.uses)
+
+
+def moved_with_another(uses: list[Use]) -> Unsafe | None:
+    """Two CPU tensors that are combined and then moved fail once only one of them is on the device."""
+    for use in uses:
+        if use.kind is UseKind.MOVED and use.value and len(use.value.sources) > 1:
+            line = use.site.file.source.locate(use.site.node.lineno).line
+            return Unsafe(f"it is combined with another CPU tensor before line {line} moves the result")
+    return None
+
+
+def attribute_of(stray: StaticStray, edited: list[SlotWrite]) -> ModuleAttribute:
+    """The stray's attribute, in the most basic of the classes that the fix edits."""
+    owners = {store.owner for store in edited}
+    cls = next(
+        (each for each in reversed(stray.instance.cls.lineage if stray.instance else []) if each in owners),
+        None,
+    )
+    if cls is None:
+        raise NoSureEditError
+    return ModuleAttribute(Span.of(cls.file, cls.node), stray.slot.name)
 
 
 def require_own_name(stray: StaticStray) -> None:
@@ -65,9 +82,15 @@ def as_buffer(stray: StaticStray) -> Fix:
     done: list[SlotWrite] = []
     for store in built:
         if not any(earlier.encloses(store) or earlier.statement is store.statement for earlier in done):
-            _register(store, slot.name, rewrite)
+            is_first = all(earlier.excludes(store) for earlier in done)
+            _register(store, slot.name, rewrite, is_first)
             done.append(store)
-    return rewrite.fix(buffer_risk(stray))
+    claim = CanBeBuffer(
+        attribute_of(stray, built or [stray.store]),
+        in_constructor=frozenset(rewrite.span(store.statement) for store in built),
+        later=frozenset(rewrite.span(store.statement) for store in slot.stores),
+    )
+    return rewrite.fix(seen_risk(stray) or claim)
 
 
 def _declaration(name: str) -> str:
@@ -86,13 +109,16 @@ def _declare_in_constructor(stray: StaticStray, rewrite: Rewrite) -> None:
     rewrite.insert_after(body[-1], _declaration(stray.slot.name))
 
 
-def _register(store: SlotWrite, name: str, rewrite: Rewrite) -> None:
+def _register(store: SlotWrite, name: str, rewrite: Rewrite, is_first: bool) -> None:
     statement, source = store.statement, rewrite.source
     require(isinstance(statement, ast.Assign | ast.AnnAssign))
     require(any(is_own_attribute(node, name) for node in ast.walk(statement)))
     if not (isinstance(statement, ast.Assign) and [*map(ast.unparse, statement.targets)] == [f"self.{name}"]):
         # An annotation or a second target stays as it is, and assigns to a buffer declared before it.
-        rewrite.insert_before(statement, _declaration(name))
+        # Declaring it erases its value, so that is done only where it cannot have one yet.
+        require(not any(isinstance(node, ast.For | ast.While) for node, _ in store.branch))
+        if is_first:
+            rewrite.insert_before(statement, _declaration(name))
         return
     equals = re.compile(r"[\s)\\]*=[ \t]*(?:\\\s*)?").match(source.text, source.end(statement.targets[0]))
     if equals is None:
@@ -171,4 +197,9 @@ def as_buffers_behind_property(stray: StaticStray) -> Fix:
         f"\n\tfor index, tensor in enumerate({tensors}):"
         f"\n\t\tself.register_buffer({buffer}, tensor, persistent=False)",
     )
-    return rewrite.fix(buffer_risk(stray))
+    definition = tuple(map(rewrite.span, statements))
+    rebuilt = Property(
+        attribute_of(stray, [stray.store]), definition, new_names=(NamePattern(f"{stem}_", ""),)
+    )
+    _, value = assignment_of(stray.store, name)
+    return rewrite.fix(seen_risk(stray) or CanRebuildContainer(rebuilt, rewrite.span(value)))

@@ -7,6 +7,8 @@ from torchstray.lint.diagnostic import Fix
 from torchstray.lint.files.source import Edit, Positioned
 from torchstray.lint.flow.trace import SlotWrite
 from torchstray.lint.project import File, Imported
+from torchstray.lint.safety.codebase import Span
+from torchstray.lint.safety.verdict import Safety
 
 _INDENT = re.compile(r"[ \t\f]*")
 _BLANK_OR_COMMENT = re.compile(r"[ \t]*(?:#.*)?")
@@ -44,8 +46,11 @@ class Rewrite:
         self._edits: list[Edit] = []
         self._imports_torch = False
 
-    def fix(self, changes: str = "") -> Fix:
-        return Fix(tuple(self._edits), self.source.checksum, changes)
+    def fix(self, safety: Safety) -> Fix:
+        return Fix(tuple(self._edits), self.source.checksum, safety)
+
+    def span(self, node: Positioned) -> Span:
+        return Span.of(self.file, node)
 
     def splice(self, start: int, end: int, text: str) -> None:
         self._edits.append(
@@ -116,16 +121,22 @@ class Rewrite:
         function = store.function
         if not (isinstance(function, ast.FunctionDef) and store.owner and function in store.owner.node.body):
             raise NoSureEditError
+        text = "".join(f"\n\n{self._indented_like(function, method)}" for method in methods)
+        self.splice(self._line_end(function), self._line_end(function), text)
+
+    def add_method_before(self, function: ast.FunctionDef, method: str) -> None:
+        """Put a method above another, and above that one's decorators and comments."""
+        line = min([function.lineno, *(each.lineno for each in function.decorator_list)])
+        while self.source.lines(line - 1, line - 1).lstrip().startswith("#"):
+            line -= 1
+        start = self.source.line_start(line)
+        self.splice(start, start, f"{self._indented_like(function, method)}\n\n")
+
+    def _indented_like(self, function: ast.FunctionDef, method: str) -> str:
         outer, inner = self.indent_of(function), self.indent_of(function.body[-1])
         require(inner.startswith(outer))
-        text = ""
-        for method in methods:
-            lines = (
-                outer + inner[len(outer) :] * line.count("\t") + line.lstrip("\t")
-                for line in method.split("\n")
-            )
-            text += "\n\n" + "\n".join(lines)
-        self.splice(self._line_end(function), self._line_end(function), text)
+        level = inner[len(outer) :]
+        return "\n".join(outer + level * line.count("\t") + line.lstrip("\t") for line in method.split("\n"))
 
     def spell(self, dotted: str) -> str:
         """A name of torch's as this file can write it, importing `torch` if it must."""

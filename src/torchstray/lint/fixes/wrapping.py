@@ -26,7 +26,7 @@ def wrap_containers(stray: StaticStray, family: str, rewrite: Rewrite) -> list[C
         # Whatever is added to the original afterwards would miss the wrapper.
         filled_later = any(change.statement.lineno > store.statement.lineno for change in container.changes)
         require(not (isinstance(value, ast.Name) and filled_later))
-        holder = rewrite.spell(f"torch.nn.{family}{'Dict' if container.kind == 'dict' else 'List'}")
+        holder = _holder_for(container, family, rewrite)
         if ast.unparse(value) in ("[]", "{}", "list()", "dict()"):
             rewrite.replace(value, f"{holder}()")
         else:
@@ -34,6 +34,25 @@ def wrap_containers(stray: StaticStray, family: str, rewrite: Rewrite) -> list[C
         wrapped.append(container)
     require(not _is_concatenated(stray))
     return wrapped
+
+
+def wrap_item(
+    outer: Container, item: Container, family: str, own_nodes: set[ast.AST], rewrite: Rewrite
+) -> None:
+    """Wrap a list or dict where it is put into another. Its node is then taken out of `own_nodes`."""
+    require(item.kind in ("list", "tuple", "dict") and all(map(_may_be_a_name, item.keys)))
+    require(len(outer.nodes) == len(outer.items))
+    node = outer.nodes[outer.items.index(item)]
+    require(node in own_nodes)
+    own_nodes.remove(node)
+    # What is added later reaches the wrapper only if the code has no other name for the original.
+    is_display = isinstance(node, ast.Dict | ast.List) and family == "Parameter"
+    require(is_display or all(change.statement.lineno < node.lineno for change in item.changes))
+    rewrite.wrap(node, f"{_holder_for(item, family, rewrite)}(", ")")
+
+
+def _holder_for(container: Container, family: str, rewrite: Rewrite) -> str:
+    return rewrite.spell(f"torch.nn.{family}{'Dict' if container.kind == 'dict' else 'List'}")
 
 
 def _may_be_a_name(key: Value) -> bool:

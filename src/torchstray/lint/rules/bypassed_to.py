@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from torchstray.lint.classes import Class
 from torchstray.lint.diagnostic import Diagnostic, diagnose
+from torchstray.lint.fixes.buffers import as_buffer
 from torchstray.lint.flow.hierarchy import has_state
 from torchstray.lint.flow.trace import Site, Trace
 from torchstray.lint.flow.values import Instance, Layer, Value
 from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY
-from torchstray.lint.rules.context import RuleContext, blame
+from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.strays import StrayKind, later_stores
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule, remedies, wording
@@ -47,6 +48,7 @@ def _never_called(context: RuleContext) -> Iterator[Diagnostic]:
             stray,
             harm,
             f"only {stray.owner}.{mover.entry}() moves `{stray.name}`, and a parent never calls it",
+            fix=attempt(as_buffer, stray) if stray.kind is StrayKind.CONSTANT and stray.is_direct else None,
         )
 
 

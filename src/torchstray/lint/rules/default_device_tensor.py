@@ -3,12 +3,11 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
-from torchstray.lint.fixes.rewrite import Rewrite, require
+from torchstray.lint.diagnostic import Diagnostic, diagnose
+from torchstray.lint.fixes.placing import on_model_device
 from torchstray.lint.flow.contents import leaves
 from torchstray.lint.flow.torch_names import CONVERTERS
 from torchstray.lint.flow.trace import Factory, Site, SlotScope, Trace, Use, UseKind
-from torchstray.lint.flow.values import Data
 from torchstray.lint.harm import PROVED, harm_of, harm_of_use
 from torchstray.lint.rules.context import RuleContext, attempt
 from torchstray.lint.strays import StrayKind, later_stores
@@ -27,7 +26,6 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         uses += [] if factory.empty else kept.get(factory, [])
         if any(use.kind is UseKind.MOVED for use in factory.uses):
             uses = [use for use in uses if harm_of_use(use) is PROVED]
-        reference = next((text for text, data in factory.neighbours if _is_reliable(data)), None)
         nearest = next((text for text, data in factory.neighbours if not data.distribution), "x")
         harm = harm_of(uses)
         if harm.severity is Severity.NOTE or any(use.kind is UseKind.DROPPED for use in factory.uses):
@@ -44,7 +42,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             help=remedies.with_device(factory.node, f"{nearest}.device"),
             used_at=harm.site,
             is_guess=harm.is_guess,
-            fix=attempt(_fix, factory, reference),
+            fix=attempt(on_model_device, factory, uses),
         )
 
 
@@ -98,22 +96,3 @@ def _uses_through_attributes(context: RuleContext) -> dict[object, list[Use]]:
                     for origin in getattr(leaf, "sources", ()) if getattr(leaf, "dims", None) else ():
                         found.setdefault(origin, []).extend(mixes)
     return found
-
-
-def _is_reliable(data: Data) -> bool:
-    return data.tensor and not (data.optional or data.mixed or data.distribution)
-
-
-def _fix(factory: Factory, reference: str | None) -> Fix:
-    # A generator on the CPU cannot draw on another device, so that tensor is moved instead.
-    keywords = {keyword.arg for keyword in factory.node.keywords}
-    require(reference and not keywords & {"device", "out", "pin_memory"})
-    require(not any(use.kind is UseKind.NEEDS_CPU for use in factory.uses))
-    rewrite = Rewrite(factory.file)
-    if factory.takes_device and "generator" not in keywords:
-        rewrite.add_argument(factory.node, f"device={reference}.device")
-    else:
-        require("requires_grad" not in keywords)
-        end = rewrite.source.end(factory.node)
-        rewrite.splice(end, end, f".to({reference}.device)")
-    return rewrite.fix()

@@ -10,6 +10,8 @@ from torchstray.lint.flow.trace import DroppedMove, Trace
 from torchstray.lint.flow.values import MemberKind
 from torchstray.lint.harm import GUESSED, LIKELY, PROVED, Harm, harm_of
 from torchstray.lint.rules.context import RuleContext, attempt
+from torchstray.lint.safety.device_claims import CanKeepMove
+from torchstray.lint.safety.verdict import Unsafe
 from torchstray.rules import Rule, remedies
 
 _MODEL_OR_LOSS = re.compile(r"(?:model|net|criterion|(?<!ctc_)loss|entropy)\w*$", re.IGNORECASE)
@@ -72,7 +74,11 @@ def _assign(move: DroppedMove, receiver: ast.expr) -> Fix:
     rewrite = Rewrite(move.site.file)
     start = rewrite.source.start(move.site.node)
     rewrite.splice(start, start, f"{ast.unparse(receiver)} = ")
-    return rewrite.fix("The fix is unsafe: the call also casts, which changes results." if move.casts else "")
+    return rewrite.fix(
+        Unsafe("the call also casts, which changes results")
+        if move.casts
+        else CanKeepMove(rewrite.span(move.call))
+    )
 
 
 def _is_local_and_read_again(receiver: ast.Name, move: DroppedMove) -> bool:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.fixes.rewrite import Rewrite, require
-from torchstray.lint.fixes.wrapping import wrap_containers
+from torchstray.lint.fixes.wrapping import wrap_containers, wrap_item
 from torchstray.lint.flow.contents import family
 from torchstray.lint.flow.hierarchy import has_state
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.flow.values import Container, Layer, is_none
 from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext, attempt, blame
+from torchstray.lint.safety.verdict import Unsafe
 from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.rules import Rule
 from torchstray.rules.names import is_stochastic_layer
@@ -75,14 +76,10 @@ def _is_hidden_on_purpose(stray: StaticStray, called: bool) -> bool:
 
 
 def _wrap_inner(container: Container, own_nodes: set[ast.AST], rewrite: Rewrite) -> None:
-    """All that a ModuleList holds must be modules, so the lists inside it are wrapped too."""
-    for index, item in enumerate(container.items):
-        if type(item) is Container and item.kind in ("list", "tuple"):
-            require(len(container.nodes) == len(container.items) and container.nodes[index] in own_nodes)
-            node = container.nodes[index]
-            own_nodes.remove(node)
-            require(all(change.statement.lineno < node.lineno for change in item.changes))
-            rewrite.wrap(node, f"{rewrite.spell('torch.nn.ModuleList')}(", ")")
+    """All that a ModuleList holds must be modules, so the lists and dicts inside it are wrapped too."""
+    for item in container.items:
+        if type(item) is Container:
+            wrap_item(container, item, "Module", own_nodes, rewrite)
             _wrap_inner(item, own_nodes, rewrite)
         else:
             require(type(item) is Layer or is_none(item))
@@ -93,4 +90,4 @@ def _fix(stray: StaticStray) -> Fix:
     for container in wrap_containers(stray, "Module", rewrite):
         _wrap_inner(container, set(ast.walk(stray.class_node)), rewrite)
     require(not any(layer.frozen for layer in stray.layers))
-    return rewrite.fix("The fix is unsafe: the layers start to train, and add keys to `state_dict()`.")
+    return rewrite.fix(Unsafe("the layers start to train, and add keys to `state_dict()`"))

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import Rewrite, assignment_of, is_own_attribute, require
-from torchstray.lint.fixes.wrapping import wrap_containers
-from torchstray.lint.flow.values import Data, Grad, Instance, MemberKind, is_none
+from torchstray.lint.fixes.wrapping import wrap_containers, wrap_item
+from torchstray.lint.flow.values import Container, Data, Grad, Instance, MemberKind, Value, is_none
 from torchstray.lint.harm import HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext, attempt, blame
+from torchstray.lint.safety.verdict import Unsafe
 from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule, wording
 from torchstray.rules.names import MOVES
 
-STARTS_TO_TRAIN = "The fix is unsafe: the tensor starts to train, and adds a key to `state_dict()`."
+STARTS_TO_TRAIN = Unsafe("the tensor starts to train, and adds a key to `state_dict()`")
 
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
@@ -98,7 +99,21 @@ def _as_parameter(stray: StaticStray) -> Fix:
 
 def as_parameter_container(stray: StaticStray) -> Fix:
     rewrite = Rewrite(stray.store.file)
-    for container in wrap_containers(stray, "Parameter", rewrite):
-        # These containers make a Parameter of any tensor, so none may be a constant.
-        require(all(getattr(item, "grad", None) in (Grad.ASKED, Grad.DEMOTED) for item in container.items))
+    for container in wrap_containers(stray, _family_of(stray.store.value), rewrite):
+        _wrap_inner(container, set(ast.walk(stray.class_node)), rewrite)
     return rewrite.fix(STARTS_TO_TRAIN)
+
+
+def _family_of(value: Value) -> str:
+    """A container of nothing but containers is a ModuleDict or ModuleList. A ParameterDict may hold both."""
+    items = value.items if type(value) is Container else []
+    return "Module" if items and all(type(item) is Container for item in items) else "Parameter"
+
+
+def _wrap_inner(container: Container, own_nodes: set[ast.AST], rewrite: Rewrite) -> None:
+    for item in container.items:
+        if type(item) is Container:
+            wrap_item(container, item, _family_of(item), own_nodes, rewrite)
+            _wrap_inner(item, own_nodes, rewrite)
+        else:  # These containers make a Parameter of any tensor, so none may be a constant.
+            require(getattr(item, "grad", None) in (Grad.ASKED, Grad.DEMOTED))

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from torchstray.lint.diagnostic import Diagnostic
+from torchstray.lint.diagnostic import Diagnostic, Fix
 from torchstray.lint.fixes.buffers import as_buffer, as_buffers_behind_property
-from torchstray.lint.flow.trace import UseKind
+from torchstray.lint.fixes.class_constants import as_buffer_of_each_object
+from torchstray.lint.flow.trace import SlotScope, UseKind
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.strays import StaticStray, StrayKind
 from torchstray.report.finding import Severity
@@ -27,7 +28,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             harm,
             f"`{stray.name}` {what} {stray.place}, so it stays behind when {owner} moves",
             detail=_detail(stray, harm.severity),
-            fix=attempt(as_buffer if stray.is_direct else as_buffers_behind_property, stray),
+            fix=attempt(_fix, stray),
         )
 
 
@@ -37,3 +38,9 @@ def _detail(stray: StaticStray, severity: Severity) -> str | None:
     if all(data.explicit_device for data in stray.tensors):
         return f"{CARRIES} It is put on a device when it is built, which works only until the next move."
     return None
+
+
+def _fix(stray: StaticStray) -> Fix:
+    if stray.slot.scope is SlotScope.CLASS:
+        return as_buffer_of_each_object(stray)
+    return as_buffer(stray) if stray.is_direct else as_buffers_behind_property(stray)
