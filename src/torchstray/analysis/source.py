@@ -223,6 +223,17 @@ def is_probe(location: Location, error: str) -> bool:
     return any(_recovers(handler, error) for handler in guard.handlers)
 
 
+def is_caught(location: Location, error: str) -> bool:
+    """Whether a `try` around the line, in its own function, recovers from the error of this name."""
+    for statement in reversed(enclosing(location)):
+        if isinstance(statement, Function):
+            break
+        is_tried = isinstance(statement, ast.Try) and any(spans(s, location.line) for s in statement.body)
+        if is_tried and any(_recovers(handler, error) for handler in getattr(statement, "handlers", ())):
+            return True
+    return False
+
+
 def _recovers(handler: ast.ExceptHandler, error: str) -> bool:
     if any(isinstance(node, ast.Raise) for node in ast.walk(handler)):
         return False

@@ -38,6 +38,15 @@ class CollectiveMismatch(Mismatch):
 
 
 @dataclass(frozen=True)
+class Failure:
+    """An error that the program is about to get from a call, for whatever reason."""
+
+    error: Exception
+    """An observer may add a note to it."""
+    operands: Sequence[Tensor] = ()
+
+
+@dataclass(frozen=True)
 class Transfer:
     """A copy from one device to another, by `to`, `cuda`, `copy_` or any of their kin."""
 
@@ -57,6 +66,9 @@ class Observer:
 
     def on_transfer(self, transfer: Transfer) -> None:
         """Called after the copy."""
+
+    def on_failure(self, failure: Failure) -> None:
+        """Called while the error is on its way to the program."""
 
     def on_overwrite(self, target: Tensor) -> None:
         """Called after `copy_` wrote into a tensor, from whatever device."""

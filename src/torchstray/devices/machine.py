@@ -14,7 +14,7 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Backend, Function, Handler
 from torchstray.devices.cards import GpuSpec
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.events import Mismatch, Observer, Operand, Transfer
+from torchstray.devices.events import Failure, Mismatch, Observer, Operand, Transfer
 from torchstray.devices.operator_hook import OperatorHooks
 from torchstray.state import tags
 from torchstray.state.tags import CPU
@@ -106,7 +106,9 @@ class Machine:
 
     def initialize(self) -> None:
         if self.is_bad_fork:
-            raise RuntimeError(self.backend.fork_error)
+            error = RuntimeError(self.backend.fork_error)
+            self.report_failure(Failure(error))
+            raise error
         self._user = os.getpid()
 
     def resolve(self, wanted: DeviceLike) -> torch.device:
@@ -167,6 +169,11 @@ class Machine:
         with disable_torch_function():
             for observer in self.observers:
                 observer.on_transfer(Transfer(source, result))
+
+    def report_failure(self, failure: Failure) -> None:
+        with disable_torch_function():
+            for observer in self.observers:
+                observer.on_failure(failure)
 
     def report_overwrite(self, target: Tensor) -> None:
         with disable_torch_function():

@@ -11,8 +11,10 @@ from torchstray.compat.function_modes import TransparentMode, has_own_torch_func
 from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
 from torchstray.devices.calls import compute, natively, run, tag_results
+from torchstray.devices.events import Failure
 from torchstray.devices.machine import Machine
 from torchstray.devices.missing_kernels import explain_missing_kernel
+from torchstray.devices.placement import tensors_in
 from torchstray.state.tags import CPU, tag_new_storage
 
 _SCALARS = frozenset({int, float, bool, type(None), str, slice, type(...)})
@@ -38,6 +40,7 @@ class _Mode(TransparentMode):
             hide_our_frames(error)
             if machine is not None:
                 explain_missing_kernel(machine, error, args)
+                machine.report_failure(Failure(error, tensors_in((*args, *(kwargs or {}).values()))))
             raise
 
 

@@ -6,6 +6,7 @@ from torchstray.diagnose.blame import Blame
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.dispatch import Dispatcher
 from torchstray.diagnose.findings import FindingSet
+from torchstray.diagnose.watches.failures import FailureWatch
 from torchstray.diagnose.watches.left_behind import LeftBehindWatch
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.diagnose.watches.moves import MoveWatch
@@ -42,7 +43,7 @@ class FullDiagnosis(Diagnosis):
         super().__init__()
         self.training = TrainingWatch(self.live_objects, self.provenance_tracker)
         self.left_behind = LeftBehindWatch()
-        self.dispatcher.add(self.left_behind)
+        self.dispatcher.add(self.left_behind, FailureWatch(self.live_objects, self.finding_set))
         self.dispatcher.add(
             self.training, Registrations(self.provenance_tracker), UnfilledWatch(self.finding_set)
         )

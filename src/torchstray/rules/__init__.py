@@ -59,6 +59,10 @@ class Rule(StrEnum):
         "It should be a buffer, which is declared empty and filled as before.",
     )
     STALE_DEVICE = "stale-device", "A move does not update it, so new tensors still land on the old device."
+    STALE_DTYPE = (
+        "stale-dtype",
+        "A cast of the model converts only the parameters and buffers that it has at that moment.",
+    )
     BYPASSED_TO = (
         "bypassed-to",
         "Its class moves it in an override of `to` or `cuda`, which this move does not call: "
@@ -84,6 +88,10 @@ class Rule(StrEnum):
     META_LEFTOVER = (
         "meta-leftover",
         "It is a non-persistent buffer, so no checkpoint holds it, and loading one leaves it as it was.",
+    )
+    CUDA_AFTER_FORK = (
+        "cuda-after-fork",
+        "A forked process cannot use CUDA once its parent has.",
     )
     DEVICE_MISMATCH = "device-mismatch"
     REPEATED_TRANSFER = "repeated-transfer"

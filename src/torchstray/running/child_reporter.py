@@ -8,7 +8,7 @@ from pathlib import Path
 from torchstray.analysis.stack import raised_at
 from torchstray.compat.processes import at_process_end, in_forked_children
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.events import Mismatch
+from torchstray.devices.events import Failure, Mismatch
 from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.diagnosis import FullDiagnosis
 from torchstray.diagnose.dispatch import Watch
@@ -52,7 +52,13 @@ class ChildReporter(Watch):
     def close(self) -> None:
         self._is_installed = False
 
+    def on_failure(self, failure: Failure) -> None:
+        self._write_new_findings()
+
     def on_mismatch(self, mismatch: Mismatch) -> None:
+        self._write_new_findings()
+
+    def _write_new_findings(self) -> None:
         # One mismatch can be repeated a million times.
         if (findings := list(self._diagnosis.finding_set)) != self._blamed:
             self._blamed = findings

@@ -1,0 +1,73 @@
+"""Explaining the errors that end a program on the device, and that are no mix of devices."""
+
+import ast
+from types import FrameType
+
+from torchstray.analysis.scopes import failing_node
+from torchstray.analysis.source import is_caught, statement_at
+from torchstray.analysis.stack import frames, is_installed, is_loading_data, location_of, user_location
+from torchstray.devices.events import Failure, Observer
+from torchstray.diagnose.dtypes import blame_dtype
+from torchstray.diagnose.findings import FindingSet, finding_at, first_line
+from torchstray.diagnose.watches.live_objects import LiveObjects
+from torchstray.report.finding import Finding, Severity
+from torchstray.report.text import describe
+from torchstray.rules import Rule, remedies
+from torchstray.rules.names import UPLOADS
+
+_NOTE = "torchstray: "
+
+
+class FailureWatch(Observer):
+    """An error that the program's own code recovers from is no finding."""
+
+    def __init__(self, live_objects: LiveObjects, finding_set: FindingSet) -> None:
+        self._live_objects = live_objects
+        self._finding_set = finding_set
+
+    def on_failure(self, failure: Failure) -> None:
+        error, stack = failure.error, list(frames())
+        if any(str(note).startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+            return
+        own = (location_of(frame) for frame in stack if not is_installed(frame.f_code.co_filename))
+        if any(is_caught(location, type(error).__name__) for location in own):
+            return
+        if "in forked subprocess" in str(error):
+            finding: Finding | None = _cuda_after_fork(error, stack)
+        else:
+            finding = blame_dtype(failure, stack, self._live_objects)
+        if finding:
+            self._finding_set.extend([finding])
+            error.add_note(_NOTE + describe(finding))
+
+
+def _cuda_after_fork(error: Exception, stack: list[FrameType]) -> Finding:
+    here, in_loader = user_location(stack), is_loading_data(stack)
+    if in_loader:
+        frame = next((each for each in stack if location_of(each) == here), None)
+        on_cpu = _without_device(statement_at(here), failing_node(frame) if frame else None)
+        remedy = f"{on_cpu}  # and move each batch in the training loop" if on_cpu else "num_workers=0"
+    else:
+        remedy = 'torch.multiprocessing.set_start_method("spawn")  # before the process is made'
+    return finding_at(
+        here,
+        rule=Rule.CUDA_AFTER_FORK,
+        severity=Severity.ERROR,
+        message=f"{'a DataLoader worker (`num_workers` > 0)' if in_loader else 'a forked process'} uses CUDA",
+        used_at=here,
+        raises=first_line(error),
+        help=remedy,
+    )
+
+
+def _without_device(statement: ast.stmt | None, node: ast.AST | None) -> str | None:
+    """The statement, with its tensor left on the CPU."""
+    match node:
+        case ast.Call(ast.Attribute(receiver, name)) if statement and name in UPLOADS:
+            return remedies.edited(statement, node, ast.unparse(receiver))
+        case ast.Call(function, arguments, keywords) if statement and any(
+            k.arg == "device" for k in keywords
+        ):
+            call = ast.Call(function, arguments, [each for each in keywords if each.arg != "device"])
+            return remedies.edited(statement, node, ast.unparse(call))
+    return None
