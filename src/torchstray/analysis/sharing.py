@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.storage import disable_torch_function, storage_of
+from torchstray.state.values import hollow_of
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
@@ -76,7 +77,10 @@ def are_alike(first: Tensor, second: Tensor) -> bool:
 
 
 def equal_values(first: Tensor, second: Tensor) -> bool | None:
-    """Whether two tensors are equal. None if their shapes differ, or their values cannot be read."""
+    """Whether two tensors are equal. None if their shapes differ, or their values cannot be read.
+
+    Hollow tensors are equal if one is a copy of the other, and neither was written since.
+    """
     with disable_torch_function(), torch.no_grad():
         if (
             first.shape != second.shape
@@ -84,6 +88,9 @@ def equal_values(first: Tensor, second: Tensor) -> bool | None:
             or first.layout != torch.strided
         ):
             return None
+        if any(hollows := (hollow_of(first), hollow_of(second))):
+            is_unknown = any(each and each.copies_real_values for each in hollows)
+            return hollows[0] == hollows[1] or (None if is_unknown else False)
         # One of them may have been cast since, which alone is no difference.
         coarse, fine = sorted((first, second), key=Tensor.element_size)
         fine = fine.to(coarse.dtype)

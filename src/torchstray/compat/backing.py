@@ -13,6 +13,10 @@ PLAIN_TYPES = frozenset({Tensor, Parameter})
 untyped_storage = torch._C.TensorBase.untyped_storage
 """Unbound, so that no subclass's override runs. It raises RuntimeError for a tensor that has no storage."""
 
+set_storage = torch._C.TensorBase.set_
+from_buffer = torch._C._VariableFunctions.frombuffer
+"""Torch's own, whatever has been put in their place."""
+
 _untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
@@ -30,6 +34,19 @@ def backing_storages(tensor: Tensor) -> list[UntypedStorage]:
     """The storage of the values comes first. Empty for a tensor that is not really on the CPU."""
     with DisableTorchFunction():
         return _storages(tensor)
+
+
+def dense_storage(tensor: Tensor) -> UntypedStorage | None:
+    """The storage of an ordinary strided tensor on the CPU. Call it with torch functions disabled."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return None
+    return untyped_storage(tensor) if torch._C._has_storage(tensor) and not tensor._is_zerotensor() else None
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    """A tensor of all the bytes of `storage`, which no mode sees made."""
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return set_storage(torch._C._VariableFunctions.empty(0, dtype=torch.uint8, device="cpu"), storage)
 
 
 def real_device(tensor: Tensor) -> torch.device:

@@ -69,6 +69,8 @@ FOREACH_DEVICES = Internal(
     "_get_foreach_kernels_supported_devices",
     "On a GPU, optimizers default to foreach kernels, whose last bits differ from those of a CPU run.",
 )
+WRITE_ARCHIVE = Internal("torch.serialization", "_save", "Each storage of a checkpoint is written here.")
+READ_ARCHIVE = Internal("torch.serialization", "_load", "Each storage of a checkpoint is read here.")
 GROUP_TENSORS = Internal(
     "torch._C", "_group_tensors_by_device_and_dtype", "It groups in C++, where every tensor is on the CPU."
 )

@@ -1,6 +1,7 @@
 """Torch's operators as the dispatcher sees them. None of this has a public API."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -80,6 +81,30 @@ def pop_dispatch_mode(mode: OperatorMode) -> None:
     if top is not mode:
         pop_dispatch_mode(mode)
         push_dispatch_mode(top)
+
+
+@contextmanager
+def dispatch_mode_entered(mode: OperatorMode) -> Iterator[None]:
+    push_dispatch_mode(mode)
+    try:
+        yield
+    finally:
+        pop_dispatch_mode(mode)
+
+
+def is_faking() -> bool:
+    """Whether a FakeTensorMode will get the operators that we pass on."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def defaults_of(overload: Any) -> tuple[tuple[str, Any], ...]:
+    return tuple(
+        (each.name, each.default_value) for each in overload._schema.arguments if each.has_default_value()
+    )
+
+
+def returns_tensors(overload: Any) -> bool:
+    return any("Tensor" in str(result.type) for result in overload._schema.returns)
 
 
 def has_own_dispatch(types: Iterable[Any]) -> bool:

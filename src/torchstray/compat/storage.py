@@ -13,6 +13,12 @@ def disable_torch_function() -> AbstractContextManager[object]:
     return context
 
 
+def below_autograd() -> AbstractContextManager[object]:
+    """Let operators write to a tensor with no trace in its graph or its count of versions."""
+    context: AbstractContextManager[object] = torch._C._AutoDispatchBelowADInplaceOrView()
+    return context
+
+
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """The one Python object for the tensor's memory, or None for a sparse or opaque tensor."""
     with disable_torch_function():

@@ -5,9 +5,11 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from torchstray.compat.kernels import unseen_by_dispatch_modes
 from torchstray.compat.storage import disable_torch_function
 from torchstray.diagnose.findings import cause_of
 from torchstray.report.finding import Finding
+from torchstray.state.values import has_real_values, hollow_of
 
 _MOST_WATCHED = 4
 
@@ -16,7 +18,7 @@ class PendingFindings:
     """A weight is cleared when an optimizer takes it, or when it changes: then it is updated by hand."""
 
     def __init__(self) -> None:
-        self._open: dict[Hashable, tuple[Finding, dict[tuple[int, torch.Size], str | None]]] = {}
+        self._open: dict[Hashable, tuple[Finding, dict[tuple[int, torch.Size], Hashable]]] = {}
         self._cleared: set[Hashable] = set()
 
     def add(self, finding: Finding, weights: Sequence[Tensor]) -> None:
@@ -51,7 +53,9 @@ def _identity(tensor: Tensor) -> tuple[int, torch.Size]:
         return id(tensor), tensor.shape
 
 
-def _fingerprint(tensor: Tensor) -> str | None:
+def _fingerprint(tensor: Tensor) -> Hashable:
+    if hollow := hollow_of(tensor):
+        return hollow.seed
     with disable_torch_function(), torch.no_grad():
         if (
             tensor.is_meta
@@ -62,4 +66,5 @@ def _fingerprint(tensor: Tensor) -> str | None:
         ):
             return None
         # As text, so that a weight that is NaN equals itself.
-        return repr(tensor.detach().abs().cpu().sum(dtype=torch.float64).item())
+        with unseen_by_dispatch_modes():
+            return repr(tensor.detach().abs().cpu().sum(dtype=torch.float64).item()), has_real_values(tensor)

@@ -1,7 +1,7 @@
 """Memory that `to_empty` gave a model, and that nothing filled before the model was called.
 
 Such memory may hold anything, so a mark is written into its first bytes. Version counters cannot serve:
-a write through `.data` does not advance them.
+a write through `.data` does not advance them. A hollow tensor needs no mark, since it records its writes.
 """
 
 import torch
@@ -14,6 +14,7 @@ from torchstray.diagnose.dispatch import FirstCall, Watch
 from torchstray.diagnose.findings import FindingSet, format_location
 from torchstray.diagnose.meta import leftover
 from torchstray.diagnose.watches.live_objects import WeakRegistry
+from torchstray.state.values import hollow_of
 
 # Tiny, finite and positive in every floating type, so the program runs on as it might with real garbage.
 _MARK = (0x5B, 0x03, 0xA7, 0x02)
@@ -42,13 +43,19 @@ class UnfilledWatch(Watch):
         self._finding_set.extend(
             leftover(index, reference, message_tail, used_at=user_location())
             for reference in index.registered
-            if (start := _first_bytes(reference.value)) is not None and tuple(start.tolist()) == _MARK
+            if _is_unfilled(reference.value)
         )
+
+
+def _is_unfilled(tensor: Tensor) -> bool:
+    if hollow := hollow_of(tensor):
+        return not hollow.is_filled
+    return (start := _first_bytes(tensor)) is not None and tuple(start.tolist()) == _MARK
 
 
 def _first_bytes(tensor: Tensor) -> Tensor | None:
     """The first bytes of an ordinary tensor, if it has enough and every pattern is a value of its type."""
     storage = storage_of(tensor) if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu else None
-    if storage is None or storage.nbytes() < len(_MARK) or tensor.dtype == torch.bool:
+    if storage is None or storage.nbytes() < len(_MARK) or tensor.dtype == torch.bool or hollow_of(tensor):
         return None
     return torch.empty(0, dtype=torch.uint8).set_(storage, 0, (len(_MARK),), (1,))
