@@ -124,4 +124,5 @@ def _is_refilled(stray: StaticStray) -> bool:
         (store.branch or store.entry not in FORWARD_PASSES)
         and any(type(leaf) is Data and leaf.on_model_device for leaf in leaves(store.value))
         for store in later_stores(stray.slot)
+        if store.entry not in MOVES
     )
