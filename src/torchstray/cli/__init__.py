@@ -1,6 +1,9 @@
 """The `torchstray` command. Each subcommand is one file, imported only when it is asked for."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -9,7 +12,17 @@ from torchstray import __version__
 _COMMANDS = ("run", "audit", "check", "explain")
 
 
+@dataclass(frozen=True)
+class Invocation:
+    owns_process: bool
+
+
 class _LazyGroup(click.Group):
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
+        """A caller that gives the arguments itself, such as a test, needs its process afterwards."""
+        options.setdefault("obj", Invocation(owns_process=args is None))
+        return super().main(args, *rest, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

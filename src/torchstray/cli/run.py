@@ -1,9 +1,12 @@
 """`torchstray run`."""
 
 import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from torchstray.cli import Invocation
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
 from torchstray.device_names import (
     BACKENDS,
@@ -13,6 +16,9 @@ from torchstray.device_names import (
     MOST_GPUS,
     NATIVE,
 )
+
+if TYPE_CHECKING:
+    from torchstray.running import Outcome, Program, RunOptions
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -73,7 +79,7 @@ def run(
     if profile or gpu_model:
         _require_cuda(device, "--profile" if profile else "--gpu-model")
     from torchstray.mend.automatic import repairing
-    from torchstray.running import Program, RunOptions, UnusableProgramError, run_program
+    from torchstray.running import Program, RunOptions, UnusableProgramError
 
     options = RunOptions(
         device=device,
@@ -84,12 +90,25 @@ def run(
         gpu_model=gpu_model or DEFAULT_GPU_MODEL,
         profile=profile,
     )
+
+    def publish(outcome: "Outcome") -> int:
+        status = reporting.publish(outcome.report)
+        return outcome.status or status
+
     try:
-        outcome = run_program(Program(script, args, is_module), options)
+        launch(Program(script, args, is_module), options, publish)
     except UnusableProgramError as error:
         raise UnusableInput(str(error)) from None
-    status = reporting.publish(outcome.report)
-    sys.exit(outcome.status or status)
+
+
+def launch(program: "Program", options: "RunOptions", publish: Callable[["Outcome"], int]) -> NoReturn:
+    """Run the program, and exit with the status that `publish` gives."""
+    from torchstray.running import run_and_exit, run_program
+
+    invocation = click.get_current_context().find_object(Invocation)
+    if invocation and invocation.owns_process:
+        run_and_exit(program, options, publish)
+    sys.exit(publish(run_program(program, options)))
 
 
 def _require_cuda(device: str, flag: str) -> None:

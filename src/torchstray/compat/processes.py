@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from multiprocessing import util
+from importlib import import_module
+from multiprocessing import spawn, util
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any, TypeVar
 
 from torchstray.compat.late_patching import patched_on_import
-from torchstray.compat.patching import Patch
+from torchstray.compat.patching import Patch, patched
 
 T = TypeVar("T")
 
@@ -65,6 +66,24 @@ def own_fork_server() -> Iterator[None]:
         for server in servers:
             if server._forkserver_alive_fd is not None:
                 os.close(server._forkserver_alive_fd)  # It ends when its children have too.
+
+
+class _ImportsTorch:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module, ("torch",)
+
+
+@contextmanager
+def torch_first_in_spawned_children() -> Iterator[None]:
+    """Have a child that `multiprocessing` spawns import torch, and so join the run, before the program."""
+    original = spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        return original(name) | {"torchstray": _ImportsTorch()}
+
+    reason = "The child unpickles this before it imports the program, and ignores other keys."
+    with patched([Patch(spawn, "get_preparation_data", get_preparation_data, reason)]):
+        yield
 
 
 @contextmanager

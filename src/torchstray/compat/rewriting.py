@@ -46,12 +46,12 @@ def compile_source(source: str | bytes, file: str, flags: int = 0) -> CodeType:
     compile_as = partial(compile, filename=file, mode="exec", dont_inherit=True)
     if passes := _passes_for(file):
         with suppress(RecursionError):  # Python compiles deeper expressions from text than from a tree.
-            tree = compile_as(source, flags=flags | ast.PyCF_ONLY_AST)
+            tree = cast(ast.Module, compile_as(source, flags=flags | ast.PyCF_ONLY_AST))
             for each in passes:
                 each.rewrite(tree, file)
             _bind(tree, [name for each in passes for name in each.names])
-            return cast(CodeType, compile_as(ast.fix_missing_locations(tree), flags=flags))
-    return cast(CodeType, compile_as(source, flags=flags))
+            return compile_as(ast.fix_missing_locations(tree), flags=flags)
+    return compile_as(source, flags=flags)
 
 
 def first_free_index(body: list[ast.stmt]) -> int:

@@ -41,7 +41,7 @@ class Reporting:
         """Filter `report`, write it, and return the exit status."""
         sources = sources or Sources(directory=self.directory)
         report = self._filtered(report, sources)
-        with suppress(OSError, ValueError, AttributeError):  # The program may have closed or removed it.
+        with suppress(Exception):  # The program may have closed, removed or replaced it.
             sys.stdout.flush()  # In a log of both streams, the program's own output comes first.
         try:
             report = self._beyond_baseline(report, sources)

@@ -36,7 +36,7 @@ class StandardStream:
     def usable(self) -> TextIO:
         try:
             self.stream.flush()
-        except ValueError:
+        except (ValueError, RuntimeError):  # The latter if a signal came in the middle of a write.
             return os.fdopen(self.descriptor, "w", closefd=False)
         return self.stream
 

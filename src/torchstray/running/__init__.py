@@ -5,8 +5,8 @@
 
 import torch  # noqa: F401 - Before any module of ours is half loaded: see `diagnose.subprocesses`.
 
-from torchstray.running.main_process import Outcome, run_program
+from torchstray.running.main_process import Outcome, run_and_exit, run_program
 from torchstray.running.options import RunOptions
 from torchstray.running.program import Program, UnusableProgramError
 
-__all__ = ["Outcome", "Program", "RunOptions", "UnusableProgramError", "run_program"]
+__all__ = ["Outcome", "Program", "RunOptions", "UnusableProgramError", "run_and_exit", "run_program"]

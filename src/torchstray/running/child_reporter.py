@@ -5,19 +5,18 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from torchstray.analysis.stack import raised_at
 from torchstray.compat.processes import at_process_end, in_forked_children
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.events import Failure, Mismatch
 from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.diagnosis import FullDiagnosis
 from torchstray.diagnose.dispatch import Watch
-from torchstray.diagnose.findings import FindingSet, first_line, format_location
+from torchstray.diagnose.findings import FindingSet
 from torchstray.postmortem import annotate
 from torchstray.report.finding import Finding
 from torchstray.report.report import Report
-from torchstray.running.child_processes import tell_of_step_limit
 from torchstray.running.child_results import ChildResult, new_stem
+from torchstray.running.endings import SwallowedErrors, cause_of_death
 from torchstray.running.native import Hardware
 from torchstray.running.ranks import own_rank
 
@@ -30,11 +29,13 @@ class ChildReporter(Watch):
         simulation: Simulation | Hardware,
         diagnosis: FullDiagnosis,
         collect: Callable[[], list[Finding]],
+        swallowed: SwallowedErrors,
         step_limit: int | None,
     ) -> None:
         self._simulation = simulation
         self._diagnosis = diagnosis
         self._collect = collect
+        self._swallowed = swallowed
         self._step_limit = step_limit or float("inf")
         self._stem: Path | None = None
         self._inherited = self._written = ChildResult(Report())
@@ -43,7 +44,7 @@ class ChildReporter(Watch):
         self._name = f"Rank {os.environ['RANK']}" if "RANK" in os.environ else "A child process"
 
     def start(self, folder: Path, main_pid: int) -> None:
-        self._folder, self._main_pid = folder, main_pid
+        self._folder = folder
         self._is_installed = True
         in_forked_children(self, ChildReporter._begin)
         if os.getpid() != main_pid:
@@ -80,9 +81,6 @@ class ChildReporter(Watch):
         if steps.bit_count() == 1 or steps >= self._step_limit:
             self._collected = self._collect()
         self._write()
-        if steps >= self._step_limit:
-            tell_of_step_limit(self._main_pid)
-            sys.exit()
 
     def _end(self) -> None:
         # A forked worker that never used the device has nothing to add about its parent's models.
@@ -104,22 +102,15 @@ class ChildReporter(Watch):
             self._name = f"Rank {rank}"
         steps = self._diagnosis.training.steps
         findings = tuple(FindingSet([*self._collected, *self._diagnosis.finding_set]))
-        caveats = (*self._simulation.caveats, *([self._cause_of_death(error)] if error else []))
+        failures = (*self._swallowed.caveats, *([cause_of_death(self._name, error)] if error else []))
         return ChildResult(
-            Report(findings, caveats=caveats),
+            Report(findings, caveats=(*self._simulation.caveats, *failures), complete=not failures),
             steps - self._inherited.steps,
             self._simulation.operations - self._inherited.operations,
             reached_steps=steps >= self._step_limit,
             was_not_simulated=isinstance(error, NotSimulatedError),
+            pid=os.getpid(),
         )
-
-    def _cause_of_death(self, error: BaseException) -> str:
-        where = format_location(raised_at(error))
-        if isinstance(error, NotSimulatedError):
-            return f"{self._name} was stopped at {where} by a limit of the simulator: {first_line(error)}"
-        if "invalid device ordinal" in first_line(error):
-            return f"{self._name} asked at {where} for a GPU that is not there. `--gpus` sets how many are."
-        return f"{self._name} ended with {type(error).__name__} at {where}."
 
 
 def _fatal_error() -> BaseException | None:

@@ -24,6 +24,7 @@ class ChildResult:
     """Whether a limit of the simulator ended the process."""
     processes: int = 0
     """How many used the device."""
+    pid: int = 0
 
     def write(self, stem: Path) -> None:
         write_atomically(
@@ -36,7 +37,9 @@ def total(results: Sequence[ChildResult]) -> ChildResult:
     findings = sorted((finding for result in results for finding in result.report.findings), key=repr)
     caveats = sorted({caveat for result in results for caveat in result.report.caveats})
     return ChildResult(
-        Report(tuple(findings), caveats=tuple(caveats)),
+        Report(
+            tuple(findings), caveats=tuple(caveats), complete=all(each.report.complete for each in results)
+        ),
         sum(result.steps for result in results),
         sum(result.operations for result in results),
         any(result.reached_steps for result in results),
@@ -46,7 +49,10 @@ def total(results: Sequence[ChildResult]) -> ChildResult:
 
 
 def results_in(folder: Path) -> list[ChildResult]:
-    records = (json.loads(path.read_text()) for path in sorted(folder.glob(f"*{_SUFFIX}")))
+    records = []
+    for path in sorted(folder.glob(f"*{_SUFFIX}")):
+        with suppress(FileNotFoundError):  # The progress line asks from another thread, as the run ends.
+            records.append(json.loads(path.read_text()))
     return [ChildResult(**record | {"report": from_data(record["report"])}) for record in records]
 
 

@@ -3,17 +3,20 @@
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from torchstray.analysis.stack import raised_at
+from torchstray.analysis.stack import is_installed, raised_at
 from torchstray.compat.frames import hide_our_frames
+from torchstray.compat.patching import Patch, patched
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.diagnose.findings import first_line, format_location
 from torchstray.running.child_results import ChildResult
 
-_INTERRUPTED = 128 + signal.SIGINT
-_UNUSABLE = 2
-_STOPPED = "Stopped by --steps, so the rest of the program did not run."
+INTERRUPTED = 128 + signal.SIGINT
+UNUSABLE = 2
+_REPORTED = "_torchstray_reported"
 
 
 class StepLimitReached(BaseException):
@@ -25,32 +28,89 @@ class Ending:
     status: int = 0
     caveat: str | None = None
 
-    def given(self, children: ChildResult) -> "Ending":
-        """A launcher ends in the same way whatever ended its ranks."""
-        if self.status:
-            return Ending(_UNUSABLE) if children.was_not_simulated else self
-        return Ending(0, _STOPPED) if children.reached_steps else self
+    def given(self, children: ChildResult, swallowed: "SwallowedErrors") -> "Ending":
+        """This ending, in the light of what ended the program's other processes and threads."""
+        if self.status:  # A launcher ends in the same way whatever ended its ranks.
+            return Ending(UNUSABLE) if children.was_not_simulated else self
+        if children.was_not_simulated or swallowed.was_not_simulated:
+            return Ending(UNUSABLE, self.caveat)
+        return STOPPED if children.reached_steps else self
+
+
+STOPPED = Ending(0, "Stopped by --steps, so the rest of the program did not run.")
+
+
+class SwallowedErrors:
+    """Notes the errors that cut part of a program short, and let the rest go on."""
+
+    def __init__(self) -> None:
+        self.caveats: dict[str, None] = {}
+        self.was_not_simulated = False
+        """Whether a limit of the simulator ended a thread."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        print_error = threading.excepthook
+
+        def on_thread_error(failure: threading.ExceptHookArgs) -> None:
+            if isinstance(failure.exc_value, Exception):
+                self.was_not_simulated |= isinstance(failure.exc_value, NotSimulatedError)
+                self.caveats[cause_of_death("A thread", failure.exc_value)] = None
+            print_error(failure)
+
+        patches = [
+            Patch(threading, "excepthook", on_thread_error, "The program's status does not show it."),
+            Patch(
+                NotSimulatedError,
+                "__del__",
+                lambda error: self._on_dropped(error),
+                "Nothing tells of a catch.",
+            ),
+        ]
+        with patched(patches):
+            yield
+
+    def _on_dropped(self, error: NotSimulatedError) -> None:
+        """A traceback starts where the error was caught. A library that catches it has another way to go."""
+        catcher = error.__traceback__ and error.__traceback__.tb_frame
+        if catcher and not is_installed(catcher.f_code.co_filename) and not hasattr(error, _REPORTED):
+            where = format_location(raised_at(error))
+            self.caveats[f"The program caught a limit of the simulator at {where}: {first_line(error)}"] = (
+                None
+            )
+
+
+def cause_of_death(name: str, error: BaseException) -> str:
+    """A caveat on the thread or process of that `name`."""
+    where = format_location(raised_at(error))
+    if isinstance(error, NotSimulatedError):
+        setattr(error, _REPORTED, True)
+        return f"{name} was stopped at {where} by a limit of the simulator: {first_line(error)}"
+    if "invalid device ordinal" in first_line(error):
+        return f"{name} asked at {where} for a GPU that is not there. `--gpus` sets how many are."
+    return f"{name} ended with {type(error).__name__} at {where}."
 
 
 def end_with(error: BaseException) -> Ending:
     """Print what Python prints for an uncaught `error`."""
     if isinstance(error, StepLimitReached):
-        return Ending(0, _STOPPED)
+        return STOPPED
     if isinstance(error, KeyboardInterrupt):
-        return Ending(_INTERRUPTED, "Interrupted, so the rest of the program did not run.")
+        return Ending(INTERRUPTED, "Interrupted, so the rest of the program did not run.")
     if isinstance(error, SystemExit):
         return _exit(error.code)
     where = raised_at(error)
     _print_traceback(error)
     if isinstance(error, NotSimulatedError):
+        setattr(error, _REPORTED, True)
         cause = "a limit of the simulator, not by a fault of the program"
-        return Ending(_UNUSABLE, f"Stopped at {format_location(where)} by {cause}: {first_line(error)}")
+        return Ending(UNUSABLE, f"Stopped at {format_location(where)} by {cause}: {first_line(error)}")
     place = f" at {format_location(where)}" if where and not isinstance(error, SyntaxError) else ""
     return Ending(1, f"The program ended with {type(error).__name__}{place}, so the rest of it did not run.")
 
 
 def wait_for_threads() -> None:
-    """Python waits for them before it exits, and they must find the device still there."""
+    """Wait as Python does before it exits, but leave the process able to go on."""
     for thread in threading.enumerate():
         # An executor's workers end only at exit, when they are told to.
         home = str(getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__))

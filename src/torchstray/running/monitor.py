@@ -1,12 +1,14 @@
 """What each process of a run has on: the devices, the diagnosis, and whatever the options add."""
 
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchstray.compat.processes import at_process_end
+from torchstray.compat.rewriting import rewriting
 from torchstray.device_names import NATIVE
 from torchstray.devices.cards import CARDS
 from torchstray.devices.simulation import Simulation
@@ -14,12 +16,15 @@ from torchstray.diagnose.containment import contained
 from torchstray.diagnose.diagnosis import FullDiagnosis
 from torchstray.diagnose.dispatch import Watch
 from torchstray.diagnose.watches.leftovers import left_behind
+from torchstray.postmortem import annotate
 from torchstray.report.finding import Finding
-from torchstray.running.child_processes import options_in
+from torchstray.running.child_processes import leave_if_over, options_in, stop_child
 from torchstray.running.child_reporter import ChildReporter
-from torchstray.running.endings import StepLimitReached
+from torchstray.running.coverage import CoveragePass
+from torchstray.running.endings import SwallowedErrors
 from torchstray.running.native import Hardware
 from torchstray.running.options import RunOptions
+from torchstray.running.process_tree import woken_by_signal
 from torchstray.running.ranks import is_launched_rank, register_rank
 
 if TYPE_CHECKING:
@@ -27,26 +32,47 @@ if TYPE_CHECKING:
 
 
 class Monitor(Watch):
-    def __init__(self, options: RunOptions) -> None:
+    def __init__(self, options: RunOptions, stop: Callable[[], None] | None = None) -> None:
+        """In the first process, `stop` is called at the step limit."""
+        self.swallowed = SwallowedErrors()
         self.diagnosis = FullDiagnosis()
         self.profiles = _profiles_for(options, self.diagnosis)
         self.devices = _devices_for(options, self.diagnosis)
         self._options = options
+        self._stop = stop
         self._extras: list[Sequence[Finding]] = []
+        self._open_extras = ExitStack()
 
     @contextmanager
     def installed(self, folder: Path, main_pid: int) -> Iterator[None]:
         """The processes of the run share `folder`, and `main_pid` is the process id of the first."""
+        self._folder, self._main_pid = folder, main_pid
         with ExitStack() as stack:
-            reporter = ChildReporter(self.devices, self.diagnosis, self._all_findings, self._options.steps)
+            reporter = ChildReporter(
+                self.devices, self.diagnosis, self._all_findings, self.swallowed, self._options.steps
+            )
             self.diagnosis.dispatcher.add(*filter(None, [self.profiles]), reporter, self)
             stack.enter_context(self.devices)
             stack.enter_context(self.diagnosis.installed())
             if self.profiles:
                 self.profiles.start(folder, main_pid)
             reporter.start(folder, main_pid)
-            self._extras = [stack.enter_context(extra()) for extra in self._options.extras]
+            stack.enter_context(self.swallowed.installed())
+            if self._options.device != NATIVE:  # There, compiled code would pass its probes by.
+                coverage = CoveragePass(folder, self._options.project)
+                stack.enter_context(rewriting(coverage))
+                if os.getpid() != main_pid:
+                    coverage.note_earlier_imports()
+            stack.enter_context(self._open_extras)
+            self._extras = [self._open_extras.enter_context(extra()) for extra in self._options.extras]
             yield
+
+    def close_extras(self) -> None:
+        self._open_extras.close()
+
+    def explain(self, error: BaseException) -> None:
+        """Record the cause of an error that nothing caught."""
+        self.diagnosis.finding_set.extend(annotate(error, self.diagnosis))
 
     def findings(self) -> list[Finding]:
         """Ask while the program's models are alive."""
@@ -63,7 +89,10 @@ class Monitor(Watch):
 
     def after_step(self, _optimizer: object) -> None:
         if self._options.steps and self.diagnosis.training.steps >= self._options.steps:
-            raise StepLimitReached
+            if self._stop and os.getpid() == self._main_pid:
+                self._stop()
+            else:
+                stop_child(self._folder, self._main_pid)
 
 
 def join(folder: str, main_pid: int) -> ExitStack:
@@ -73,6 +102,7 @@ def join(folder: str, main_pid: int) -> ExitStack:
         if is_launched_rank():
             register_rank(Path(folder))
         stack.enter_context(Monitor(options).installed(Path(folder), main_pid))
+        stack.enter_context(woken_by_signal(lambda: leave_if_over(Path(folder))))
         at_process_end(stack.close)
     elif is_launched_rank():
         sys.exit("torchstray: the run that started this rank is over.")

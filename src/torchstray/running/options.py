@@ -22,3 +22,5 @@ class RunOptions:
     gpu_model: str = DEFAULT_GPU_MODEL
     profile: bool = False
     """Only for a simulated CUDA device."""
+    project: tuple[str, ...] = ()
+    """The folders that hold the user's own code. The run fills this in."""

@@ -38,7 +38,7 @@ class Program:
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv = ["-m" if self.is_module else self.target, *self.args]
         if not sys.flags.safe_path:
-            sys.path[0] = self._home()
+            sys.path[0] = self.home()
         try:
             yield main
         finally:
@@ -48,7 +48,7 @@ class Program:
         if self.is_module:
             _run_module(self.target, alter_argv=True)
         elif self._is_package():
-            sys.path[:] = dict.fromkeys([self._home(), *sys.path])
+            sys.path[:] = dict.fromkeys([self.home(), *sys.path])
             _run_module("__main__", alter_argv=False)
         else:
             path = os.path.abspath(self.target)  # noqa: PTH100 - Python leaves links in `__file__` as they are.
@@ -64,7 +64,8 @@ class Program:
         """A folder or a zip file, which runs its `__main__.py`."""
         return pkgutil.get_importer(self.target) is not None
 
-    def _home(self) -> str:
+    def home(self) -> str:
+        """The folder that Python puts first on `sys.path`."""
         if self.is_module:
             return str(Path.cwd())
         path = Path(self.target)
