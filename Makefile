@@ -109,6 +109,7 @@ stress: fuzz
 
 fuzz: $(VENV)/.product
 	$(BIN)/python tests/lint/fuzzing.py
+	$(BIN)/python tests/lint/fix_harness.py
 
 # Environments
 

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import replace
 
-from torchstray.lint.classes import Class, decorators_of
+from torchstray.lint.classes import Class, decorators_of, resolve_expression
 from torchstray.lint.flow import (
     containers,
     expressions,
@@ -37,6 +37,7 @@ from torchstray.lint.flow.values import (
     Value,
     is_text,
 )
+from torchstray.lint.project import Definition
 
 _MAX_DEPTH = 7
 
@@ -210,6 +211,9 @@ def call_function(function: Function, arguments: Arguments, caller: Frame) -> Va
     frame = Frame(run, function.file, statement, node, function.owner, function.receiver)
     frame.closure, frame.holder = function.closure, function.holder or caller.holder
     no_grad, run.no_grad = run.no_grad, run.no_grad or "no_grad" in decorators
+    default_device = run.default_device
+    if decorators and _decorator_sets_device(function):
+        run.default_device = "some"
     run.calls_left -= 1
     run.visited.add(node)
     run.stack.append(node)
@@ -220,7 +224,7 @@ def call_function(function: Function, arguments: Arguments, caller: Frame) -> Va
     elif statements.execute(node.body, frame):
         frame.results.append(NONE)
     run.stack.pop()
-    run.no_grad = no_grad
+    run.no_grad, run.default_device = no_grad, default_device
     result = join_all(frame.results)
     if not run.stack and run.entry == "forward" and type(function.receiver) is Instance:
         function.receiver.output = result
@@ -228,6 +232,18 @@ def call_function(function: Function, arguments: Arguments, caller: Frame) -> Va
         frame.statement = node
         return _memoised(node.name, result, arguments, frame)
     return UNKNOWN if result is NONE and function.owner else result
+
+
+def _decorator_sets_device(function: Function) -> bool:
+    """Whether a decorator of this file runs the function under `with torch.device(...)`."""
+    source = function.file.source
+    if "with torch.device(" not in source.text:
+        return False
+    found = (resolve_expression(function.file, each) for each in getattr(function.node, "decorator_list", ()))
+    return any(
+        isinstance(each, Definition) and "with torch.device(" in each.file.source.lines_of(each.node)
+        for each in found
+    )
 
 
 def _memoised(name: str, result: Value, arguments: Arguments, frame: Frame) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.attributes import require_types, require_unwritten
-from torchstray.lint.safety.calls import class_at, class_of_self, own_attributes
+from torchstray.lint.safety.calls import call_of, class_at, class_of_self, own_attributes
 from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.evidence import certain_reads
 from torchstray.lint.safety.inference import types_of_member, types_of_variable
@@ -62,10 +62,13 @@ def has_device(code: Codebase, reference: str, at: ast.AST) -> bool:
         bindings = bindings_at(code, reference, at)
         if not any(position(each) < position(at) and always_precedes(code, each, at) for each in bindings):
             return False
-        # The input of a forward pass that has a shape is a tensor, or an array, which has a device too.
+        # A forward pass's input with a shape and no other fields is a tensor, or an array with a device.
         is_input = getattr(scope_of(code, at), "name", "") == "forward" and isinstance(bindings[-1], ast.arg)
-        signs = {"device", "shape"} if is_input else {"device"}
-        if signs & {getattr(code.parent(read), "attr", "") for read in certain_reads(code, reference, at)}:
+        uses = [code.parent(read) for read in certain_reads(code, reference, at)]
+        fields = {use.attr for use in uses if isinstance(use, ast.Attribute) and not call_of(code, use)}
+        is_record = not fields <= api.ENDS_ON_ANY_DEVICE | api.TENSOR_PROPERTIES
+        signs = {"device", "shape"} if is_input and not is_record else {"device"}
+        if signs & {getattr(use, "attr", "") for use in uses}:
             return True
         return types_of_variable(code, reference, at) <= ANY_TENSOR
     owner = next((each for each in code.ancestors(at) if isinstance(each, ast.ClassDef)), None)

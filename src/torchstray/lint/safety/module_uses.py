@@ -37,7 +37,11 @@ from torchstray.lint.safety.variables import (
 )
 from torchstray.lint.safety.verdict import NotShownError
 
-_LOADERS = ("import_module", "__import__", "instantiate", "spec_from_file_location", "run_path", "locate")
+_LOADERS = (
+    *("import_module", "__import__", "instantiate", "spec_from_file_location", "run_path", "locate"),
+    "__subclasses__",
+)
+_TAKE_OVER = ("__init_subclass__", "__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 _REGISTER = frozenset({"register_buffer", "register_parameter", "add_module", "register_module"})
 _COLLECT = frozenset({"append", "extend", "insert", "update", "add", "setdefault"})
 _HOLDERS = (
@@ -124,6 +128,8 @@ class _Follower:
                 raise self._code.doubt(
                     cls.node, f"inherits from `{last_part(base) or '...'}`, which {_effect_of(base)}"
                 )
+        for name in cls.own.keys() & _TAKE_OVER:
+            raise self._code.doubt(cls.node, f"defines `{name}`, whose effect is not followed")
         if cls.node.keywords or not decorators_of(cls.node) <= PLAIN_DECORATORS:
             raise self._code.doubt(
                 cls.node, "has a decorator or a metaclass, whose use of it is not followed"
@@ -230,6 +236,8 @@ class _Follower:
     def _attribute(self, node: ast.Attribute, calls: int) -> None:
         code, name = self._code, node.attr
         self._record(NamePattern(name), node, node.value)
+        if calls and not is_read(node):
+            raise code.doubt(code.parent(node), "sets an attribute of the class, which would hide a buffer")
         call = call_of(code, node)
         # What an override passes on to its base class is judged where the override is called.
         overrides = isinstance(node.value, ast.Call) and getattr(scope_of(code, node), "name", "") == name

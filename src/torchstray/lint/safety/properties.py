@@ -35,6 +35,7 @@ class Property:
             attribute.require_free(code, name)
         for access in accesses:
             if is_lookup(access):
+                _require_no_identity_test(code, access.node)
                 reads.append(access.node)
             elif not (self.defines(code, access.node) or (updated_in_place and _is_updated(code, access))):
                 raise code.doubt(
@@ -67,6 +68,12 @@ class Property:
             getattr(function, "name", "") == "__init__"
             and class_of_self(code, access.receiver) in cls.lineage[1:]
         )
+
+
+def _require_no_identity_test(code: Codebase, read: ast.AST) -> None:
+    match test := code.parent(read):
+        case ast.Compare(_, [ast.Is() | ast.IsNot()], [other]) if not isinstance(other, ast.Constant):
+            raise code.doubt(test, "tests its identity, and the property makes a new object each time")
 
 
 def _is_updated(code: Codebase, access: Access) -> bool:

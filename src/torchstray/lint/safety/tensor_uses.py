@@ -6,9 +6,11 @@ from torchstray.lint.classes import decorators_of, last_part
 from torchstray.lint.project import FunctionNode
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.calls import (
+    Callee,
     argument_of,
     call_of,
     callees,
+    class_at,
     class_of_self,
     library_name,
     own_attributes,
@@ -38,8 +40,10 @@ def require_any_device(code: Codebase, read: ast.AST, *, made_here: bool = False
     With `made_here` it is a new tensor of a forward pass, and the other new ones are fixed with it.
     """
     todo, seen = [read], {read}
+    owner = next((each for each in code.ancestors(read) if isinstance(each, ast.ClassDef)), None)
+    in_module = owner is not None and class_at(code, owner).is_module
     while todo:
-        derived = _Step(code, todo.pop(), made_here).derived()
+        derived = _Step(code, todo.pop(), made_here, in_module).derived()
         todo += [node for node in derived if node not in seen]
         seen.update(derived)
 
@@ -47,8 +51,8 @@ def require_any_device(code: Codebase, read: ast.AST, *, made_here: bool = False
 class _Step:
     """One use of an expression. It gives the expressions that take their device from that one alone."""
 
-    def __init__(self, code: Codebase, node: ast.AST, made_here: bool) -> None:
-        self._code, self._node, self._made_here = code, node, made_here
+    def __init__(self, code: Codebase, node: ast.AST, made_here: bool, in_module: bool) -> None:
+        self._code, self._node, self._made_here, self._in_module = code, node, made_here, in_module
 
     def derived(self) -> list[ast.AST]:
         code, node = self._code, self._node
@@ -93,6 +97,10 @@ class _Step:
         others = [each for each in operands if each is not self._node]
         if any(map(self._is_on_the_cpu, others)):
             raise self._code.doubt(operation, "computes with a value that stays on the CPU")
+        if not (self._in_module or self._made_here or all(map(_is_never_a_tensor, others))):
+            raise self._code.doubt(
+                operation, "computes outside the model, with a value that may be on the CPU"
+            )
         is_value = isinstance(operation, ast.expr) and not isinstance(
             getattr(operation, "ctx", None), ast.Store
         )
@@ -102,8 +110,12 @@ class _Step:
         code = self._code
         match node:
             case ast.Name(name) if depth:
-                values = (getattr(code.parent(each), "value", None) for each in bindings_at(code, name, node))
-                return any(each and self._is_on_the_cpu(each, depth - 1) for each in values)
+                values = (value for each in bindings_at(code, name, node) for value in _given_to(code, each))
+                return any(self._is_on_the_cpu(each, depth - 1) for each in values)
+            case ast.Attribute(owner, name) if depth and (cls := class_of_self(code, owner)):
+                targets = (each for each in own_attributes(code, cls, name) if not is_read(each))
+                values = (value for each in targets for value in _given_to(code, each))
+                return any(self._is_on_the_cpu(each, depth - 1) for each in values)
             case (
                 ast.Subscript(value)
                 | ast.BinOp(value, _, ast.Constant())
@@ -164,6 +176,20 @@ class _Step:
         if "property" in decorators_of(function):
             return list(uses)
         return [call for use in uses if (call := call_of(self._code, use))]
+
+
+def _given_to(code: Codebase, target: ast.AST) -> list[ast.expr]:
+    """What is assigned to a variable or an attribute, or passed for a parameter of a method."""
+    if not isinstance(target, ast.arg):
+        return list(filter(None, [getattr(code.parent(target), "value", None)]))
+    method = scope_of(code, target)
+    if not (isinstance(method, FunctionNode) and isinstance(code.parent(method), ast.ClassDef)):
+        return []
+    if method.name in ("forward", "__call__", "__init__"):
+        return []
+    callee = Callee(method, is_bound="staticmethod" not in decorators_of(method))
+    calls = filter(None, (call_of(code, use) for use in uses_of(code, method)))
+    return [each for call in calls for each in call.args if target in callee.parameters_for(call, each)]
 
 
 def _is_never_a_tensor(node: ast.expr) -> bool:
