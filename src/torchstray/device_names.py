@@ -9,8 +9,23 @@ NATIVE = "native"
 """In the place of a backend: the machine's own devices, with nothing simulated."""
 
 MOST_GPUS = 64
-GPU_MODELS = ("K80", "T4", "A100", "H100")
+GPU_MODELS = (
+    *("K80", "T4", "L4", "A10", "L40S", "A100-40GB", "A100", "H100", "H200"),
+    *("RTX-3060", "RTX-3090", "RTX-4090"),
+)
 DEFAULT_GPU_MODEL = "A100"
+
+
+def gpu_model_named(spelling: str) -> str:
+    """The one of `GPU_MODELS` that a user means by "t4", "RTX 4090", "4090" or "A100-80GB"."""
+    by_key = {_key_of(model): model for model in GPU_MODELS} | {"A10080GB": "A100", "A10G": "A10"}
+    if not isinstance(spelling, str) or _key_of(spelling) not in by_key:
+        raise ValueError(f"There is no card {spelling!r}. Choose from: {', '.join(GPU_MODELS)}.")
+    return by_key[_key_of(spelling)]
+
+
+def _key_of(spelling: str) -> str:
+    return "".join(filter(str.isalnum, spelling.upper())).removeprefix("RTX")
 
 
 def span_of(device: str, count: int) -> str:

@@ -1,6 +1,7 @@
 """Autograd's nodes, custom Functions, and the engine's own view of a running backward pass."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,6 +31,27 @@ def nodes_behind(tensors: Iterable[Tensor], since: int | None = None) -> Iterato
             seen.add(node)
             yield node
             pending += (parent for parent, _ in node.next_functions)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def saved_by(node: Any) -> Iterator[Tensor]:
+    """The tensors that a node still keeps for backward. It runs no hook, so nothing is recomputed."""
+    kind: Any = type(node)
+    for name in _saved_names(kind):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # A list of them was freed by backward.
+            continue
+        packed = (each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
+        yield from (each for each in packed if isinstance(each, Tensor))
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def custom_node(tensor: Tensor) -> Any:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchstray.report.finding import Location
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -54,6 +56,28 @@ class Transfer:
     result: Operand
 
 
+@dataclass(frozen=True)
+class OutOfMemory:
+    """An allocation that the card has no room for."""
+
+    error: Exception
+    """What the real device raises. An observer may raise it, where the simulation would carry on."""
+    device: torch.device
+    size: int
+
+
+@dataclass(eq=False)
+class Loop:
+    """One execution of a loop that may be cut short."""
+
+    location: Location | None
+    total: int | None
+    """How many iterations the real job has, if that is known."""
+    is_cut: bool = False
+    wants_more: bool = False
+    """Set by an observer that would know better after more iterations."""
+
+
 class Observer:
     """Override what you need. Each method is called on the program's own stack, inside the call that it is
     about, with the simulation's function mode off: read devices with `tags.device_of`.
@@ -75,6 +99,15 @@ class Observer:
 
     def on_host_result(self, operation: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Called after a call made new storage on the CPU. A factory has no inputs; a view is not new."""
+
+    def on_out_of_memory(self, event: OutOfMemory) -> None:
+        """Called before the error is raised, or before the simulation carries on."""
+
+    def on_iteration(self, loop: Loop) -> None:
+        """Called after each iteration that ran."""
+
+    def on_loop_end(self, loop: Loop) -> None:
+        """Called when the loop is left, while its frame is on the stack."""
 
     def on_differentiate(self, inputs: Sequence[Tensor]) -> None:
         """Called before `autograd.grad` takes gradients with respect to `inputs`."""

@@ -14,7 +14,7 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Backend, Function, Handler
 from torchstray.devices.cards import GpuSpec
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.events import Failure, Mismatch, Observer, Operand, Transfer
+from torchstray.devices.events import Failure, Loop, Mismatch, Observer, Operand, OutOfMemory, Transfer
 from torchstray.devices.operator_hook import OperatorHooks
 from torchstray.state import tags
 from torchstray.state.tags import CPU
@@ -164,6 +164,21 @@ class Machine:
     ) -> None:
         """Refuse a call because its one relevant operand is not on `wanted`."""
         self.refuse(Mismatch(error, operation, (operand,), (operand,), wanted))
+
+    def run_out_of_memory(self, event: OutOfMemory) -> None:
+        """Raise what the real device raises, or return if the simulation carries on."""
+        for observer in self.observers:
+            observer.on_out_of_memory(event)
+        if not (self.scopes and self.scopes[-1].continue_on_mismatch):
+            raise event.error
+
+    def report_iteration(self, loop: Loop) -> None:
+        for observer in self.observers:
+            observer.on_iteration(loop)
+
+    def report_loop_end(self, loop: Loop) -> None:
+        for observer in self.observers:
+            observer.on_loop_end(loop)
 
     def report_transfer(self, source: Operand, result: Operand) -> None:
         with disable_torch_function():

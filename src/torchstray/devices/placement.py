@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from torchstray.compat.backing import backing_storages, real_device, storage_dict
 from torchstray.state import tags
@@ -39,6 +39,10 @@ def place(results: Any, device: torch.device, besides: Sequence[Tensor] = ()) ->
 def place_of(tensor: Tensor) -> torch.device | None:
     """The tensor's tag, or else where an operator hook saw it made. None if neither is known."""
     for storage in backing_storages(tensor):
-        return tags.storage_tag(storage) or vars(storage).get(_PLACE)
+        return storage_place(storage)
     real = real_device(tensor)
     return None if real == CPU else tags.interned(real.type, real.index)
+
+
+def storage_place(storage: UntypedStorage) -> torch.device | None:
+    return tags.storage_tag(storage) or vars(storage).get(_PLACE)

@@ -22,9 +22,13 @@ _NO_SIMULATION = "_torchstray_nowhere"
 _key = _NO_SIMULATION
 
 
-@cache
 def interned(kind: str, index: int | None = None) -> torch.device:
     """The one object for a device, so that tags compare by identity."""
+    return _device(kind, index)
+
+
+@cache
+def _device(kind: str, index: int | None) -> torch.device:
     return torch.device(kind if index is None else f"{kind}:{index}")
 
 

@@ -11,12 +11,12 @@ from torchstray.devices.cuda import (
     distributed,
     histograms,
     limits,
-    memory,
     parallel,
     random,
     runtime,
     streams,
 )
+from torchstray.devices.cuda.memory import api as memory
 from torchstray.devices.machine import Machine
 from torchstray.devices.mixing.storage import checked_set
 

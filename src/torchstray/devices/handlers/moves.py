@@ -23,6 +23,18 @@ _ATEN = torch.ops.aten
 # Graphs from `torch.export` and `torch.fx` call these in place of `Tensor.to`.
 _MOVING_OPERATORS = (_ATEN.to, _ATEN.to.device, _ATEN.to.dtype_layout, _ATEN._to_copy, _ATEN._to_copy.default)
 
+CONVERSIONS: tuple[Function, ...] = (
+    Tensor.to,
+    Tensor.cpu,
+    Tensor.cuda,
+    Tensor.type,
+    Tensor.type_as,
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+)
+"""Functions whose first argument may come back on another device. Hooks do not see all that they do."""
+
 
 def handlers() -> dict[Function, Handler]:
     return {

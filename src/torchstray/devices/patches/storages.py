@@ -89,6 +89,6 @@ def _place_of(machine: Machine, storage: Any) -> torch.device:
 
 
 def _as_operand(storage: UntypedStorage) -> Operand:
-    device = storage.device
+    device = tags.interned(storage.device.type, storage.device.index)
     with disable_torch_function():
         return Operand(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), device)
