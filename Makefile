@@ -55,7 +55,7 @@ test-linter-%:
 # OpInfo makes some samples in the order of a set.
 conformance record-cuda record-xla: export PYTHONHASHSEED := 0
 
-conformance: conformance-one-device $(XLA_VENV)/.tools
+conformance: conformance-one-device conformance-memory $(XLA_VENV)/.tools
 	$(BIN)/python -m conformance.mixes.compare cuda
 	$(XLA_VENV)/bin/python -m conformance.mixes.record --check xla
 	$(XLA_VENV)/bin/python -m conformance.xla_moves check
@@ -67,6 +67,15 @@ conformance-one-device: $(VENV)/.tools
 
 record-cuda: $(CUDA_VENV)/.tools
 	$(CUDA_VENV)/bin/python -m conformance.mixes.record cuda
+
+.PHONY: conformance-memory record-memory
+
+conformance-memory: $(VENV)/.tools $(CUDA_VENV)/.tools
+	$(BIN)/python -m conformance.memory.compare
+	$(CUDA_VENV)/bin/python -m conformance.memory.published
+
+record-memory: $(CUDA_VENV)/.tools
+	$(CUDA_VENV)/bin/python -m conformance.memory.record
 
 record-xla: $(XLA_VENV)/.tools
 	$(XLA_VENV)/bin/python -m conformance.mixes.measure_xla

@@ -21,6 +21,8 @@ static long setting(const char *name) { return atol(getenv(name)); }
 
 #define MAJOR setting("NULL_DRIVER_MAJOR")
 #define MINOR setting("NULL_DRIVER_MINOR")
+#define PROCESSORS setting("NULL_DRIVER_PROCESSORS")
+#define THREADS setting("NULL_DRIVER_THREADS")
 #define CAPACITY setting("NULL_DRIVER_CAPACITY")
 #define LARGEST_COPY setting("NULL_DRIVER_LARGEST_COPY")
 #define PAGE 4096
@@ -36,8 +38,8 @@ GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 2)
 GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessor, int, 2)
 GIVES(cuCtxGetCurrent, long, 1)
 GIVES(cuModuleGetFunction, long, 1)
-GIVES(cublasCreate_v2, long, 1)
-GIVES(cublasLtCreate, long, 1)
+GIVES(cublasCreate_v2, long, malloc(1))
+GIVES(cublasLtCreate, long, malloc(1))
 GIVES(cusolverDnCreate, long, 1)
 GIVES(cusparseCreate, long, 1)
 GIVES(cudaStreamCreateWithPriority, long, malloc(1))
@@ -50,8 +52,8 @@ int cuDevicePrimaryCtxGetState(int device, int *flags, int *active) { *flags = 0
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
   *out = (struct cudaDeviceProp){
-      .name = "null", .major = MAJOR, .minor = MINOR, .totalGlobalMem = CAPACITY, .multiProcessorCount = 108,
-      .warpSize = 32, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
+      .name = "null", .major = MAJOR, .minor = MINOR, .totalGlobalMem = CAPACITY, .warpSize = 32,
+      .multiProcessorCount = PROCESSORS, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = THREADS,
       .maxBlocksPerMultiProcessor = 32, .maxThreadsDim = {1024, 1024, 64},
       .maxGridSize = {2147483647, 65535, 65535}, .sharedMemPerBlock = 49152,
       .sharedMemPerBlockOptin = 166912, .sharedMemPerMultiprocessor = 167936, .regsPerBlock = 65536,
@@ -62,7 +64,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
 int cudaDeviceGetAttribute(int *out, enum cudaDeviceAttr attribute, int device) {
   *out = attribute == cudaDevAttrComputeCapabilityMajor   ? MAJOR
          : attribute == cudaDevAttrComputeCapabilityMinor ? MINOR
-         : attribute == cudaDevAttrMultiProcessorCount    ? 108
+         : attribute == cudaDevAttrMultiProcessorCount    ? PROCESSORS
                                                           : 65535;
   return 0;
 }

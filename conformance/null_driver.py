@@ -37,7 +37,11 @@ def run_python(arguments: list[str], **card) -> int:
 
 
 def environment(
-    capability: tuple[int, int] = (8, 0), capacity: int = 2**34, measures_memory: bool = False
+    capability: tuple[int, int] = (8, 0),
+    capacity: int = 2**34,
+    measures_memory: bool = False,
+    processors: int = 108,
+    threads_each: int = 2048,
 ) -> dict[str, str]:
     """The variables that describe the card. A process may change them until it first uses CUDA.
 
@@ -47,6 +51,8 @@ def environment(
     return {
         "NULL_DRIVER_MAJOR": str(capability[0]),
         "NULL_DRIVER_MINOR": str(capability[1]),
+        "NULL_DRIVER_PROCESSORS": str(processors),
+        "NULL_DRIVER_THREADS": str(threads_each),
         "NULL_DRIVER_CAPACITY": str(capacity),
         "NULL_DRIVER_LARGEST_COPY": str(2**16 if measures_memory else capacity),
         **({} if measures_memory else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
