@@ -74,6 +74,16 @@ def test_copies(as_counted):
     )
 
 
+def test_saving_downloads_and_loading_uploads(as_counted):
+    as_counted("""
+        file = __import__("io").BytesIO()
+        x = torch.empty(256, device="cuda")
+        torch.save(x, file)  # to_host=1 bytes=1024
+        file.seek(0)
+        torch.load(file)  # to_device=1 bytes=1024
+    """)
+
+
 def test_a_gradient_is_copied_back_and_the_hosts_part_of_backward_is_free(as_counted):
     as_counted("""
         weight = torch.ones(4, 4, requires_grad=True)

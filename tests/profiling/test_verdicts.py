@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from torchstray.devices.cards import CARDS
@@ -140,19 +138,11 @@ def test_the_program_sees_the_chosen_card(run, capsys, model, capability):
     assert model in CARDS[model].name
 
 
-def test_the_peak_is_held_against_the_card(profiled, monkeypatch):
-    monkeypatch.setitem(CARDS, "T4", replace(CARDS["T4"], total_memory=8192))
-    source = "kept = ones(1024); ones({}); torch.cuda.reset_peak_memory_stats()"
-    fitting, overflowing = (profiled(source.format(count), gpu_model="T4") for count in (1024, 2048))
-    assert [(each.live, each.peak, each.fits) for each in fitting.profile.memory] == [(4096, 8192, True)]
-    assert not fitting.caveats
-    assert "reached 12 KiB, so the program would run out of memory on one Tesla T4" in overflowing.caveats[0]
-
-
 def test_the_peak_includes_what_only_backward_holds(profiled):
-    profile = profiled("""
+    (memory,) = profiled("""
         weight = ones(1024).requires_grad_()
         weight.sin().sum().backward()
-    """).profile
+        torch.cuda.reset_peak_memory_stats()
+    """).memory
     # The weight, the cosine and the gradient, and the loss and its seed at 512 bytes each.
-    assert [(each.live, each.peak) for each in profile.memory] == [(2 * 4096, 3 * 4096 + 1024)]
+    assert memory.peak_allocated == 3 * 4096 + 1024

@@ -5,7 +5,7 @@ import pytest
 
 from torchstray.report import github, html_format, json_format, quantities, text
 from torchstray.report.finding import Location
-from torchstray.report.profile import Change, Cost, Counts, DeviceMemory, Profile, ProfiledLine, Verdict
+from torchstray.report.profile import Change, Cost, Counts, Profile, ProfiledLine, Verdict
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
 
@@ -30,7 +30,6 @@ def profile(project):
         after=Counts(),
         lines=(ProfiledLine(line, Counts(7, 0, 24576, 2, 80, 6_000_000), STEP),),
         changes=(Change("Keep `eye` on the device.", 0.2, line),),
-        memory=(DeviceMemory("cuda:0", 2048, 20 * 1024**3, 16 * 1024**3),),
         assumptions="Assumed: 8 us a launch.",
     )
 
@@ -46,7 +45,6 @@ def test_the_table(profile):
         "    set-up + step 1        3          -  8 KiB      -    -      -",
     ]
     assert "    20%  train.py:3: Keep `eye` on the device." in lines
-    assert any("peaks at 20 GiB, which does not fit in 16 GiB" in line for line in lines)
     assert any("estimates, not measurements. Assumed: 8 us a launch." in line for line in lines)
 
 

@@ -17,6 +17,8 @@ def rules_broken_by(tmp_path):
         script.write_text(program)
         options = ["--device", "xla" if "torch_xla" in program else "cuda", "--format", "json"]
         options += ["--profile"] * (rule is Rule.REPEATED_TRANSFER)
+        if program.startswith("# torchstray run "):
+            options += program.partition("\n")[0].split()[3:]
         result = CliRunner().invoke(main, ["run", *options, "--output", str(report), str(script)])
         findings = json.loads(report.read_text())["findings"]
         broken = {each["rule"] for each in findings if each["severity"] != "note" or each["rule"] == rule}

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from torchstray.cli import Invocation
+from torchstray.cli.cards import card_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
 from torchstray.device_names import (
     BACKENDS,
     DEFAULT_GPU_MODEL,
     DEVICES_WITH_CARDS,
-    GPU_MODELS,
     MOST_GPUS,
     NATIVE,
 )
@@ -44,12 +44,7 @@ if TYPE_CHECKING:
 @click.option(
     "--profile", is_flag=True, help="Count copies, waits and operations, and say what limits a step."
 )
-@click.option(
-    "--gpu-model",
-    type=click.Choice(GPU_MODELS, case_sensitive=False),
-    metavar=f"[{'|'.join(GPU_MODELS)}]",
-    help=f"The card to simulate, and to estimate times for.  [default: {DEFAULT_GPU_MODEL}]",
-)
+@card_options
 @reporting_options(stderr=True, near="script")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -63,6 +58,7 @@ def run(
     repair: bool,
     profile: bool,
     gpu_model: str | None,
+    gpu_memory: int | None,
     reporting: Reporting,
     script: str,
     args: tuple[str, ...],
@@ -76,8 +72,8 @@ def run(
     """
     if device == NATIVE and gpus > 1:
         raise click.UsageError("--gpus counts simulated devices, and --device native simulates none.")
-    if profile or gpu_model:
-        _require_cuda(device, "--profile" if profile else "--gpu-model")
+    if profile or gpu_model or gpu_memory:
+        _require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
     from torchstray.mend.automatic import repairing
     from torchstray.running import Program, RunOptions, UnusableProgramError
 
@@ -88,6 +84,8 @@ def run(
         steps=steps,
         extras=(repairing,) if repair else (),
         gpu_model=gpu_model or DEFAULT_GPU_MODEL,
+        gpu_memory=gpu_memory,
+        checks_memory=bool(gpu_model or gpu_memory),
         profile=profile,
     )
 

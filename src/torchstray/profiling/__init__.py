@@ -3,21 +3,21 @@
 import torch  # noqa: F401 - Before any module of ours is half loaded: see `diagnose.subprocesses`.
 
 from torchstray.compat.patching import patched
-from torchstray.devices.cuda.allocator import allocator_of
 from torchstray.devices.machine import Machine
 from torchstray.diagnose.dispatch import Dispatcher
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.profiling import foreach
 from torchstray.profiling.advice import Advisor
+from torchstray.profiling.job_time import JobTime
 from torchstray.profiling.kernels import Kernels
 from torchstray.profiling.line_costs import LineCosts
 from torchstray.profiling.repeats import Repeats
 from torchstray.profiling.roofline import ROOFLINES, cost_of, duration_of, verdict_on
-from torchstray.profiling.steps import Clock, Steps
+from torchstray.profiling.steps import Steps
 from torchstray.profiling.totals import NOTHING, total_of
 from torchstray.profiling.traffic import Traffic
 from torchstray.report.finding import Finding
-from torchstray.report.profile import DeviceMemory, Profile, ProfiledLine
+from torchstray.report.profile import Profile, ProfiledLine
 
 
 class Profiler:
@@ -28,9 +28,9 @@ class Profiler:
         self._card = machine.card
         self._roofline = ROOFLINES[gpu_model]
         self._line_costs = LineCosts()
-        self._allocator = allocator_of(machine, from_zero=True)
+        self._job_time = JobTime(self._line_costs)
         self._kernels = Kernels(machine, self._line_costs, self._roofline)
-        self._steps = Steps(self._line_costs, self._allocator, self._kernels)
+        self._steps = Steps(self._line_costs, self._kernels)
         self._repeats = Repeats(live_objects, self._steps)
         self._traffic = Traffic(self._line_costs, self._roofline, self._kernels, self._repeats)
 
@@ -40,16 +40,16 @@ class Profiler:
         self._traffic.install(machine)
         machine.cleanup.enter_context(patched(foreach.patches(self._line_costs)))
         machine.cleanup.enter_context(self._steps.installed())
-        machine.global_observers += (Dispatcher(self._traffic),)
+        machine.global_observers += (Dispatcher(self._traffic, self._job_time),)
 
     def count_optimizer_step(self) -> None:
         self._steps.count_optimizer_step()
 
     def findings(self) -> list[Finding]:
-        return [repeat.constant.finding(repeat.tally) for repeat in self._repeats]
+        return [repeat.constant.finding(repeat.totals) for repeat in self._repeats]
 
     def profile(self) -> Profile:
-        clock, totals = self._steps.clock(), self._line_costs.sheet()
+        clock, totals = self._steps.clock(), self._line_costs.so_far()
         steady = {
             line: clock.end.get(line, NOTHING).minus(clock.start.get(line, NOTHING)).per(clock.steady_steps)
             for line in sorted(totals, key=lambda line: (line.file, line.line))
@@ -68,13 +68,6 @@ class Profiler:
             after=total_of(totals).minus(total_of(clock.end)).counts,
             lines=tuple(ProfiledLine(line, totals[line].counts, cost_of(steady[line])) for line in steady),
             changes=advisor.changes(),
-            memory=self._memory(clock),
+            job_seconds=self._job_time.seconds(),
             assumptions=self._roofline.assumptions(),
-        )
-
-    def _memory(self, clock: Clock) -> tuple[DeviceMemory, ...]:
-        return tuple(
-            DeviceMemory(str(device), live, usage.highest, self._card.total_memory)
-            for (device, usage), live in zip(self._allocator.usage.items(), clock.live, strict=True)
-            if usage.highest
         )

@@ -80,14 +80,16 @@ class Advisor:
                 advice, step, Totals(copy_seconds=self._seconds_a_step(repeat)), constant.uploaded_at
             )
         repeating = {repeat.constant.uploaded_at for repeat in self.repeats}
-        copying = [line for line, tally in self.lines.items() if tally.copy_seconds and line not in repeating]
+        copying = [
+            line for line, totals in self.lines.items() if totals.copy_seconds and line not in repeating
+        ]
         changes = [_fewer_copies(step, line, self.lines[line]) for line in copying]
         yield from sorted(changes, key=lambda change: -change.saving)[:2]
 
     def _seconds_a_step(self, repeat: Repeat) -> float:
         line = repeat.constant.uploaded_at
         limit = self.lines.get(line, NOTHING).copy_seconds if line else 0
-        return min(repeat.tally.copy_seconds / max(self.steps, 1), limit)
+        return min(repeat.totals.copy_seconds / max(self.steps, 1), limit)
 
     def _waits(self, step: Totals) -> Iterator[Change]:
         for line in sorted(self.lines, key=lambda line: -self.lines[line].syncs)[:2]:
@@ -104,23 +106,23 @@ class Advisor:
         yield _change(advice, step, Totals(memory_seconds=step.elementwise_seconds * _FUSION_SAVES))
 
 
-def _fewer_copies(step: Totals, line: Location, tally: Totals) -> Change:
-    copies = tally.to_device + tally.to_host
-    if tally.to_host:
+def _fewer_copies(step: Totals, line: Location, totals: Totals) -> Change:
+    copies = totals.to_device + totals.to_host
+    if totals.to_host:
         advice = (
-            f"Leave results on the device, and download them seldom: this line copies {size(tally.bytes)}."
+            f"Leave results on the device, and download them seldom: this line copies {size(totals.bytes)}."
         )
-        return _change(advice, step, Totals(copy_seconds=tally.copy_seconds), line)
-    if (copies - 1) * COPY_SECONDS > tally.copy_seconds / 2:
+        return _change(advice, step, Totals(copy_seconds=totals.copy_seconds), line)
+    if (copies - 1) * COPY_SECONDS > totals.copy_seconds / 2:
         advice = f"Stack these {number(copies)} small uploads into one."
         return _change(advice, step, Totals(copy_seconds=(copies - 1) * COPY_SECONDS), line)
-    if tally.pinning_saves > tally.copy_seconds / 4:
+    if totals.pinning_saves > totals.copy_seconds / 4:
         advice = (
             "Upload from pinned memory, as `DataLoader(pin_memory=True)` gives, with `non_blocking=True`."
         )
-        return _change(advice, step, Totals(copy_seconds=tally.pinning_saves), line)
+        return _change(advice, step, Totals(copy_seconds=totals.pinning_saves), line)
     advice = "If the data fits, upload it once and take batches on the device. Or send a smaller dtype."
-    return _change(advice, step, Totals(copy_seconds=tally.copy_seconds), line)
+    return _change(advice, step, Totals(copy_seconds=totals.copy_seconds), line)
 
 
 def _change(advice: str, step: Totals, saved: Totals, location: Location | None = None) -> Change:

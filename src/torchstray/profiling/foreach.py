@@ -33,12 +33,12 @@ def _update(
     arguments = dict(zip(names, args, strict=False)) | kwargs
     with line_costs.held() as charges:
         original(*args, **kwargs)
-    tally = reduce(Totals.plus, charges, NOTHING)
-    ops = tally.ops
+    totals = reduce(Totals.plus, charges, NOTHING)
+    ops = totals.ops
     is_default = arguments.get("foreach") is None and arguments.get("fused") is None
     if ops and is_default and not arguments.get("differentiable"):
         ops = math.ceil(ops / len(arguments["params"]))
     can_fuse = "fused" in names and not arguments.get("fused")
     line_costs.charge(
-        tally._replace(ops=ops, fusible_ops=max(ops - 1, 0) if can_fuse else 0, batch_seconds=0)
+        totals._replace(ops=ops, fusible_ops=max(ops - 1, 0) if can_fuse else 0, batch_seconds=0)
     )

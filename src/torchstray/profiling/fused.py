@@ -37,7 +37,7 @@ def _one_hot(labels: Tensor, classes: int = -1) -> FusedOpCost:
     return FusedOpCost(ops=3, syncs=1) if classes == -1 else FusedOpCost(ops=2)
 
 
-RECIPES: dict[str, Callable[..., FusedOpCost]] = {
+FUSED_COSTS: dict[str, Callable[..., FusedOpCost]] = {
     "dropout": lambda *_: FusedOpCost(),
     "one_hot": _one_hot,
     "scaled_dot_product_attention": _attention,

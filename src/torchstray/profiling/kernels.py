@@ -1,4 +1,4 @@
-"""Counts the operators that run on a GPU, forward and backward, and the memory that they take."""
+"""Counts the operators that run on a GPU, forward and backward."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,10 @@ from torch import Tensor
 from torchstray.compat.autograd import next_node_number, nodes_behind, running_node, running_pass
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.operators import describe, takes_functions
-from torchstray.devices.cuda.allocator import allocator_of
 from torchstray.devices.machine import Machine
 from torchstray.devices.operator_hook import OperatorCall, OperatorHook, Proceed
 from torchstray.devices.placement import place, place_of, tensors_in
-from torchstray.profiling.fused import RECIPES
+from torchstray.profiling.fused import FUSED_COSTS
 from torchstray.profiling.line_costs import LineCosts
 from torchstray.profiling.operators import Call, Shape, bytes_in, work_on
 from torchstray.profiling.roofline import Roofline
@@ -32,7 +31,7 @@ _FLAT_RATE = "torchstray_flat_rate"
 class _FlatRate:
     """What some nodes cost together in each backward pass, whatever the CPU runs for them."""
 
-    tally: Totals
+    totals: Totals
     charged_in: int | None = None
 
 
@@ -41,7 +40,7 @@ class _ThreadState(threading.local):
 
 
 class Kernels(OperatorHook):
-    composites = frozenset(RECIPES)
+    composites = frozenset(FUSED_COSTS)
 
     def __init__(self, machine: Machine, line_costs: LineCosts, roofline: Roofline) -> None:
         self.weights: set[Shape] = set()
@@ -49,7 +48,6 @@ class Kernels(OperatorHook):
         self._machine = machine
         self._line_costs = line_costs
         self._roofline = roofline
-        self._allocator = allocator_of(machine)
         self._thread = _ThreadState()
 
     @contextmanager
@@ -86,9 +84,6 @@ class Kernels(OperatorHook):
 
     def _record(self, call: Call, device: torch.device) -> None:
         place(call.made, device)
-        for tensor in (*call.inputs, *call.made):
-            for storage in backing_storages(tensor):
-                self._allocator.count(storage, place_of(tensor))
         if call.launches and not _is_transfer(call):
             self._line_costs.charge(self._roofline.kernel(call.work(self.weights)))
         self._line_costs.charge(Totals(syncs=call.waits(_is_on_gpu)))
@@ -106,12 +101,12 @@ class Kernels(OperatorHook):
         outputs = tensors_in((result,))
         if backing_storages(outputs[0]) == backing_storages(inputs[0]):
             return result  # Dropout is switched off.
-        recipe = RECIPES[describe(call.operator).name](*call.args)
-        cost = partial(work_on, weights=self.weights, by_cudnn=recipe.by_cudnn)
-        forward = self._roofline.kernel(cost([*inputs, *outputs], recipe.flops))
-        self._line_costs.charge(forward._replace(ops=recipe.ops, syncs=recipe.syncs))
-        if recipe.backward_flops is not None:
-            backward = self._roofline.kernel(cost([*inputs, *outputs] * 2, recipe.backward_flops))
+        fused = FUSED_COSTS[describe(call.operator).name](*call.args)
+        cost = partial(work_on, weights=self.weights, by_cudnn=fused.by_cudnn)
+        forward = self._roofline.kernel(cost([*inputs, *outputs], fused.flops))
+        self._line_costs.charge(forward._replace(ops=fused.ops, syncs=fused.syncs))
+        if fused.backward_flops is not None:
+            backward = self._roofline.kernel(cost([*inputs, *outputs] * 2, fused.backward_flops))
             set_flat_rate(list(nodes_behind(outputs, since=first_node)), backward)
         return result
 
@@ -121,12 +116,12 @@ class Kernels(OperatorHook):
         rate: _FlatRate | None = None if node is None else node.metadata.get(_FLAT_RATE)
         if rate is not None and rate.charged_in != running_pass():
             rate.charged_in = running_pass()
-            self._line_costs.charge(rate.tally)
+            self._line_costs.charge(rate.totals)
         return rate is not None
 
 
-def set_flat_rate(nodes: Sequence[Any], tally: Totals = NOTHING) -> None:
-    rate = _FlatRate(tally)
+def set_flat_rate(nodes: Sequence[Any], totals: Totals = NOTHING) -> None:
+    rate = _FlatRate(totals)
     for node in nodes:
         node.metadata[_FLAT_RATE] = rate
 

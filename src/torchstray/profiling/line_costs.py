@@ -1,4 +1,4 @@
-"""The running tally of each line, which every part of the profiler adds to."""
+"""The running totals of each line, which every part of the profiler adds to."""
 
 import threading
 from collections.abc import Iterator
@@ -21,18 +21,18 @@ class LineCosts:
         self._lock = threading.RLock()
         self._thread = _ThreadState()
 
-    def charge(self, tally: Totals) -> None:
+    def charge(self, totals: Totals) -> None:
         """To the line of the user's that is running."""
         if self._thread.held is not None:
-            self._thread.held.append(tally)
-        elif any(tally):
+            self._thread.held.append(totals)
+        elif any(totals):
             line = user_location() or _NOWHERE
             with self._lock:
-                self._lines[line] = self._lines.get(line, NOTHING).plus(tally)
+                self._lines[line] = self._lines.get(line, NOTHING).plus(totals)
 
     @contextmanager
     def held(self) -> Iterator[list[Totals]]:
-        """Keep this thread's charges out of the books, so that the caller can charge CUDA's instead."""
+        """Keep this thread's charges out of the totals, so that the caller can charge CUDA's instead."""
         charges: list[Totals] = []
         previous, self._thread.held = self._thread.held, charges
         try:
@@ -40,6 +40,6 @@ class LineCosts:
         finally:
             self._thread.held = previous
 
-    def sheet(self) -> TotalsByLine:
+    def so_far(self) -> TotalsByLine:
         """The totals so far."""
         return self._lines.copy()

@@ -1,7 +1,8 @@
 """Notices data that is uploaded again and again, and has not changed in between.
 
 A data set's batches come round again in each epoch, and are no fault. So an upload is a repeat only if a
-model holds the data, or if its line uploaded the very same data the time before.
+model holds the data, or if its line uploaded the very same data the time before. Of hollow and stand-in
+values nothing is known, so their uploads are never repeats.
 """
 
 import ctypes
@@ -24,6 +25,7 @@ from torchstray.profiling import constants
 from torchstray.profiling.constants import Constant
 from torchstray.profiling.steps import Steps
 from torchstray.profiling.totals import NOTHING, Totals
+from torchstray.state.values import has_real_values
 
 _RUNS = "_torchstray_uploads"
 _TOO_OFTEN = 3
@@ -39,7 +41,7 @@ class Repeat:
     """All the repeated uploads of one constant, or of its like in each instance of a class."""
 
     constant: Constant
-    tally: Totals = NOTHING
+    totals: Totals = NOTHING
     spans_steps: bool = False
 
 
@@ -48,23 +50,23 @@ class _Run:
     """The uploads of one piece of data."""
 
     digest: Hashable
-    tally: Totals = NOTHING
+    totals: Totals = NOTHING
     rounds: int = 0
     """In how many different steps, or calls of a model, it was uploaded."""
     last_round: int = -1
     repeat: Repeat | None = None
 
     def add(self, upload: Totals, ticks: int) -> None:
-        self.tally = self.tally.plus(upload)
+        self.totals = self.totals.plus(upload)
         self.rounds += ticks != self.last_round
         self.last_round = ticks
         if self.repeat is not None:
-            self.repeat.tally = self.repeat.tally.plus(upload)
+            self.repeat.totals = self.repeat.totals.plus(upload)
             self.repeat.spans_steps |= self.rounds >= _TOO_OFTEN
 
     @property
     def has_just_repeated(self) -> bool:
-        return self.tally.to_device == _TOO_OFTEN
+        return self.totals.to_device == _TOO_OFTEN
 
 
 class Repeats:
@@ -84,7 +86,7 @@ class Repeats:
 
     def on_upload(self, source: Tensor, upload: Totals) -> None:
         storage = storage_of(source)
-        if storage is None or not _is_plain_data(source):
+        if storage is None or not _is_plain_data(source) or not has_real_values(source):
             return
         digest, site = _digest(source), caller_site()
         own = _run_of(storage_dict(storage).setdefault(_RUNS, {}), digest, digest, _MOST_VIEWS)
@@ -101,7 +103,7 @@ class Repeats:
         streak = _run_of(self._streaks, key, own.digest, _MOST_STREAKS)
         streak.add(upload, self._steps.ticks)
         if streak.has_just_repeated:
-            is_rebuilt = own.tally.to_device < _TOO_OFTEN
+            is_rebuilt = own.totals.to_device < _TOO_OFTEN
             self._confirm(
                 streak, constants.identify(self._live_objects, source, storage, is_rebuilt=is_rebuilt)
             )
@@ -113,7 +115,7 @@ class Repeats:
     def _confirm(self, run: _Run, constant: Constant | None) -> None:
         if constant is not None:
             run.repeat = self._repeats.setdefault(constant.cause, Repeat(constant))
-            run.repeat.tally = run.repeat.tally.plus(run.tally)
+            run.repeat.totals = run.repeat.totals.plus(run.totals)
             run.repeat.spans_steps |= run.rounds >= _TOO_OFTEN
 
 

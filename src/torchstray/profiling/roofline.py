@@ -90,35 +90,44 @@ _DOUBLE, _SINGLE, _TF32, _HALF, _BFLOAT = Precision
 ROOFLINES = {
     "K80": Roofline({_DOUBLE: 1.455, _SINGLE: 4.37}, 240, 16),
     "T4": Roofline({_DOUBLE: 0.25, _SINGLE: 8.1, _HALF: 65}, 320, 16),
+    "L4": Roofline({_DOUBLE: 0.47, _SINGLE: 30.3, _TF32: 60, _HALF: 121, _BFLOAT: 121}, 300, 32),
+    "A10": Roofline({_DOUBLE: 0.49, _SINGLE: 31.2, _TF32: 62.5, _HALF: 125, _BFLOAT: 125}, 600, 32),
+    "L40S": Roofline({_DOUBLE: 1.43, _SINGLE: 91.6, _TF32: 183, _HALF: 362, _BFLOAT: 362}, 864, 32),
+    "A100-40GB": Roofline({_DOUBLE: 19.5, _SINGLE: 19.5, _TF32: 156, _HALF: 312, _BFLOAT: 312}, 1555, 32),
     "A100": Roofline({_DOUBLE: 19.5, _SINGLE: 19.5, _TF32: 156, _HALF: 312, _BFLOAT: 312}, 2039, 32),
     "H100": Roofline({_DOUBLE: 67, _SINGLE: 67, _TF32: 495, _HALF: 989, _BFLOAT: 989}, 3350, 64),
+    "H200": Roofline({_DOUBLE: 67, _SINGLE: 67, _TF32: 495, _HALF: 989, _BFLOAT: 989}, 4800, 64),
+    # GeForce cards multiply 16-bit floats at half their quoted rate when they sum in float32, as torch does.
+    "RTX-3060": Roofline({_DOUBLE: 0.2, _SINGLE: 12.7, _TF32: 12.7, _HALF: 25.5, _BFLOAT: 25.5}, 360, 32),
+    "RTX-3090": Roofline({_DOUBLE: 0.56, _SINGLE: 35.6, _TF32: 35.6, _HALF: 71, _BFLOAT: 71}, 936, 32),
+    "RTX-4090": Roofline({_DOUBLE: 1.29, _SINGLE: 82.6, _TF32: 82.6, _HALF: 165, _BFLOAT: 165}, 1008, 32),
 }
 
 
-def cost_of(tally: Totals) -> Cost:
+def cost_of(totals: Totals) -> Cost:
     seconds = {
-        Verdict.LAUNCH: tally.ops * LAUNCH_SECONDS,
-        Verdict.TRANSFER: tally.copy_seconds,
-        Verdict.SYNC: tally.syncs * WAIT_SECONDS,
-        Verdict.MEMORY: tally.memory_seconds,
-        Verdict.COMPUTE: tally.compute_seconds,
+        Verdict.LAUNCH: totals.ops * LAUNCH_SECONDS,
+        Verdict.TRANSFER: totals.copy_seconds,
+        Verdict.SYNC: totals.syncs * WAIT_SECONDS,
+        Verdict.MEMORY: totals.memory_seconds,
+        Verdict.COMPUTE: totals.compute_seconds,
     }
-    return Cost(tally.counts, seconds)
+    return Cost(totals.counts, seconds)
 
 
-def duration_of(tally: Totals) -> float:
+def duration_of(totals: Totals) -> float:
     """Python launches kernels while earlier ones run. Nothing else goes on during a copy or a wait."""
     return (
-        max(tally.ops * LAUNCH_SECONDS, tally.kernel_seconds)
-        + tally.copy_seconds
-        + tally.syncs * WAIT_SECONDS
+        max(totals.ops * LAUNCH_SECONDS, totals.kernel_seconds)
+        + totals.copy_seconds
+        + totals.syncs * WAIT_SECONDS
     )
 
 
-def verdict_on(tally: Totals) -> Verdict | None:
-    seconds = cost_of(tally).seconds
+def verdict_on(totals: Totals) -> Verdict | None:
+    seconds = cost_of(totals).seconds
     longest = max(seconds, key=seconds.__getitem__)
-    if longest is Verdict.LAUNCH and seconds[longest] < tally.kernel_seconds:
+    if longest is Verdict.LAUNCH and seconds[longest] < totals.kernel_seconds:
         # The two kinds of kernel together keep the device busy for longer than it takes to launch them.
         return max(Verdict.MEMORY, Verdict.COMPUTE, key=seconds.__getitem__)
     return longest if seconds[longest] else None

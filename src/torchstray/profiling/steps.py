@@ -17,7 +17,6 @@ from torchstray.compat.modules import parameters_below
 from torchstray.compat.patching import patched
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
-from torchstray.devices.cuda.allocator import Allocator
 from torchstray.devices.machine import Machine
 from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around_internal
@@ -37,10 +36,8 @@ class Clock:
     unit: str
     steps: int = 0
     start: TotalsByLine = field(default_factory=dict)
-    """The books when the steady state began."""
+    """The totals when the steady state began."""
     end: TotalsByLine = field(default_factory=dict)
-    live: list[int] = field(default_factory=list)
-    """The bytes on each device at the end."""
 
     @property
     def steady_steps(self) -> int:
@@ -60,11 +57,10 @@ class _ThreadState(threading.local):
 
 
 class Steps:
-    def __init__(self, line_costs: LineCosts, allocator: Allocator, kernels: Kernels) -> None:
+    def __init__(self, line_costs: LineCosts, kernels: Kernels) -> None:
         self.ticks = 0
         """Of every clock together."""
         self._line_costs = line_costs
-        self._allocator = allocator
         self._kernels = kernels
         self._optimizer = Clock("step")
         self._models: dict[tuple[int, str], _Model] = {}
@@ -94,7 +90,7 @@ class Steps:
         model = self._top_model()
         if self._optimizer.steps:
             return self._optimizer
-        return model.clock if model else Clock("run", end=self._line_costs.sheet(), live=self._live())
+        return model.clock if model else Clock("run", end=self._line_costs.so_far())
 
     def _top_model(self) -> _Model | None:
         models = (model for model in self._models.values() if model.seconds and model.clock.steps)
@@ -105,10 +101,7 @@ class Steps:
         clock.steps += 1
         if clock.steps == 2:
             clock.start = clock.end
-        clock.end, clock.live = self._line_costs.sheet(), self._live()
-
-    def _live(self) -> list[int]:
-        return [usage.current for usage in self._allocator.usage.values()]
+        clock.end = self._line_costs.so_far()
 
     def _call_module(
         self, _: Machine, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any
@@ -127,7 +120,7 @@ class Steps:
                 self._outermost.release()
 
     def _call_model(self, model: _Model, call: Callable[[], Any]) -> Any:
-        before = self._line_costs.sheet()
+        before = self._line_costs.so_far()
         if not self.ticks:
             self._optimizer.start = before
         if not model.clock.steps:

@@ -57,7 +57,7 @@ class Totals(NamedTuple):
 NOTHING = Totals()
 
 TotalsByLine = dict[Location, Totals]
-"""The tally of each line."""
+"""The totals of each line."""
 
 
 def total_of(by_line: TotalsByLine) -> Totals:

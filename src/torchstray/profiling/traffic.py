@@ -14,6 +14,7 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
 from torchstray.devices.cuda.streams import Event, Stream
 from torchstray.devices.events import Observer, Operand, Transfer
+from torchstray.devices.handlers.moves import CONVERSIONS
 from torchstray.devices.interception import intercept
 from torchstray.devices.machine import Machine
 from torchstray.devices.placement import place, tensors_in
@@ -27,15 +28,6 @@ from torchstray.profiling.totals import Totals
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 
-_CONVERSIONS = (
-    Tensor.to,
-    Tensor.cpu,
-    Tensor.cuda,
-    Tensor.type,
-    Tensor.type_as,
-    torch.tensor,
-    torch.as_tensor,
-)
 _WAIT = Totals(syncs=1)
 
 
@@ -48,7 +40,7 @@ class Traffic(Observer):
 
     def install(self, machine: Machine) -> None:
         """Until the simulation ends."""
-        intercept(machine, _CONVERSIONS, self._convert)
+        intercept(machine, CONVERSIONS, self._convert)
         intercept(machine, [Tensor.tolist], self._to_list)
         machine.cleanup.enter_context(patched(self._patches()))
 
@@ -58,22 +50,22 @@ class Traffic(Observer):
         size = min(bytes_in(result.tensor), source.tensor.numel() * result.tensor.element_size())
         if not size:
             return
-        tally = self._roofline.copy(
+        totals = self._roofline.copy(
             size, to_host=result.device is CPU, pageable=any(map(_is_pageable, (source, result)))
         )
-        self._line_costs.charge(tally)
+        self._line_costs.charge(totals)
         if source.device is CPU:
-            self._repeats.on_upload(source.tensor, tally)
+            self._repeats.on_upload(source.tensor, totals)
         if source.tensor.requires_grad and torch.is_grad_enabled() and (node := result.tensor.grad_fn):
             self._follow_gradient(node, size, source.device, result.device)
 
     def _follow_gradient(self, node: Any, size: int, origin: torch.device, device: torch.device) -> None:
         """It goes back the way that the tensor came."""
-        tally = self._roofline.copy(size, to_host=origin is CPU, pageable=CPU in (origin, device))
+        totals = self._roofline.copy(size, to_host=origin is CPU, pageable=CPU in (origin, device))
         is_move = node.name().startswith("ToCopy")
 
         def go_back(gradients: Sequence[Tensor | None], _: object) -> None:
-            self._line_costs.charge(tally)
+            self._line_costs.charge(totals)
             if is_move:
                 place(tensors_in(gradients), origin)
 

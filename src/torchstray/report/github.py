@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from torchstray.report import profile_wording, wording
+from torchstray.report import memory_wording, profile_wording, wording
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
@@ -17,6 +17,8 @@ def render(report: Report, sources: Sources) -> str:
     closing = [f"{wording.tally(report)} {report.summary}".rstrip(), *report.caveats]
     if blocks := wording.not_run(report, sources):
         closing += [wording.NOT_RUN_HEADING, *blocks]
+    if report.memory:
+        closing.append(f"Memory: {memory_wording.in_one_line(report.memory)}")
     if profile := report.profile:
         closing.append(f"Profile: {profile.verdict or 'no verdict'} {profile_wording.headline(profile)}.")
     lines = [_annotation(finding, sources) for finding in report.findings]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from torchstray.report import folding, profile_html, wording
+from torchstray.report import folding, memory_html, profile_html, wording
 from torchstray.report.finding import Finding
 from torchstray.report.markup import element, label, prose
 from torchstray.report.report import Report
@@ -43,12 +43,13 @@ def render(report: Report, sources: Sources) -> str:
 
 def fragment(report: Report, sources: Sources) -> str:
     """One element, whose styles reach nothing outside it."""
-    sheets = ("report.css", "profile.css") if report.profile else ("report.css",)
+    sheets = ["report.css", *["memory.css"] * bool(report.memory), *["profile.css"] * bool(report.profile)]
     styles = "".join(Path(__file__).with_name(sheet).read_text("utf-8") for sheet in sheets)
     parts = [
         _header(report),
         "".join(_tree(folding.rows(report, unfold_up_to=_MOST_BRANCHES_TO_UNFOLD))),
         *(_finding(finding, sources) for finding in report.findings),
+        memory_html.section(report.memory) if report.memory else "",
         profile_html.section(report.profile, sources) if report.profile else "",
         _not_run(report, sources),
         *(element("div", "caveat", label("caveat") + prose(caveat)) for caveat in report.caveats),

@@ -1,4 +1,4 @@
-"""A report as JSON, and back. The picture of the model is left out, and a profile is not read back."""
+"""A report as JSON, and back. Its pictures are left out, and a profile is not read back."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from torchstray.report.finding import Finding, FixSafety, Location, Severity
+from torchstray.report.memory import DeviceMemory, Fit, MemoryKind
 from torchstray.report.profile import Profile
 from torchstray.report.report import Block, Report
 from torchstray.rules import Rule
@@ -26,6 +27,7 @@ def to_data(report: Report) -> dict[str, Any]:
         "caveats": list(report.caveats),
         "complete": report.complete,
         "not_run": [_location_to_data(each.start) | {"end_line": each.end_line} for each in report.not_run],
+        "memory": [_memory_to_data(memory) for memory in report.memory],
         **({"profile": _profile_to_data(report.profile)} if report.profile else {}),
     }
 
@@ -44,6 +46,7 @@ def from_data(data: Mapping[str, Any]) -> Report:
             not_run=tuple(
                 Block(_location_from_data(each), each["end_line"]) for each in data.get("not_run", ())
             ),
+            memory=tuple(map(_memory_from_data, data.get("memory", ()))),
         )
     except (KeyError, TypeError) as error:
         raise ValueError(f"This is not a torchstray report ({error!r}).") from error
@@ -67,7 +70,21 @@ def _location_from_data(data: Mapping[str, Any]) -> Location:
 
 def _profile_to_data(profile: Profile) -> dict[str, Any]:
     lines = [_location_to_data(line.location) | asdict(line.total) for line in profile.lines]
-    return {"steps": profile.steps, "verdict": profile.verdict and str(profile.verdict), "lines": lines}
+    data = {"steps": profile.steps, "verdict": profile.verdict and str(profile.verdict), "lines": lines}
+    return data | ({"job_seconds": profile.job_seconds} if profile.job_seconds else {})
+
+
+def _memory_to_data(memory: DeviceMemory) -> dict[str, Any]:
+    data = {name: value for name, value in vars(memory).items() if name != "timeline"}
+    by_kind = {str(kind): size for kind, size in memory.by_kind.items()}
+    return data | {"fit": str(memory.fit), "by_kind": by_kind}
+
+
+def _memory_from_data(data: Mapping[str, Any]) -> DeviceMemory:
+    values = {field.name: data[field.name] for field in fields(DeviceMemory) if field.name in data}
+    by_kind = {MemoryKind(kind): size for kind, size in data["by_kind"].items()}
+    values.update(fit=Fit(data["fit"]), by_kind=by_kind)
+    return DeviceMemory(**values)
 
 
 def _finding_from_data(data: Mapping[str, Any]) -> Finding:

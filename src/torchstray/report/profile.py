@@ -54,19 +54,6 @@ class Change:
     location: Location | None = None
 
 
-@dataclass(frozen=True)
-class DeviceMemory:
-    device: str
-    live: int
-    """Bytes at the end of the last step."""
-    peak: int
-    capacity: int
-
-    @property
-    def fits(self) -> bool:
-        return self.peak <= self.capacity
-
-
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     card: str
@@ -87,9 +74,10 @@ class Profile:
     """In the order of the source."""
     changes: tuple[Change, ...]
     """The most helpful first."""
-    memory: tuple[DeviceMemory, ...]
     assumptions: str
     """The figures behind the estimates."""
+    job_seconds: float | None = None
+    """Estimated for the whole job, with the iterations that a dry run cut."""
     scope: str = ""
     """Which process it is of, if several used the device."""
 

@@ -18,7 +18,6 @@ def section(profile: Profile, sources: Sources) -> str:
         _chart(profile),
         _table(profile, sources),
         _changes(profile, sources),
-        _memory(profile),
         *(element("div", "use", prose(sentence)) for sentence in words.small_print(profile)),
     ]
     return element("section", "profile", "".join(parts))
@@ -102,12 +101,3 @@ def _changes(profile: Profile, sources: Sources) -> str:
     return _part(
         "What would help most, and the time that each might save", element("div", "changes", "".join(rows))
     )
-
-
-def _memory(profile: Profile) -> str:
-    rows = (
-        element("div", "detail", prose(sentence))
-        + _bar([("good" if memory.fits else "error", memory.peak / memory.capacity, "peak")])
-        for memory, sentence in zip(profile.memory, words.memory(profile), strict=True)
-    )
-    return _part("Memory", element("div", "gauges", "".join(rows)))

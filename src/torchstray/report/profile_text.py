@@ -28,10 +28,6 @@ def layout(profile: Profile, sources: Sources, width: int | None) -> Iterator[Li
         if lines := list(section):
             yield from ([], *lines)
     yield []
-    for sentence in words.memory(profile):
-        yield from wrapped(
-            [("  Memory:", Role.STRONG), (f" {wording.printable(sentence)}", Role.PLAIN)], width
-        )
     for sentence in words.small_print(profile):
         yield from _paragraph(sentence, Role.FAINT, width)
 

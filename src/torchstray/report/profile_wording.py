@@ -36,7 +36,13 @@ def headline(profile: Profile) -> str:
     """What follows the verdict."""
     if profile.verdict is None:
         return f"on {profile.card}"
-    return f"on {profile.card} (estimated {quantities.duration(profile.seconds)} per {profile.unit})"
+    step = f"{quantities.duration(profile.seconds)} per {profile.unit}"
+    job = (
+        f", and {quantities.long_duration(profile.job_seconds)} for the whole job"
+        if profile.job_seconds
+        else ""
+    )
+    return f"on {profile.card} (estimated {step}{job})"
 
 
 def table_title(profile: Profile) -> str:
@@ -89,29 +95,6 @@ def saving(change: Change) -> str:
     return f"{min(change.saving, 0.99):.0%}"
 
 
-def memory(profile: Profile) -> Iterator[str]:
-    for each in profile.memory:
-        fit = "fits" if each.fits else "does not fit"
-        moment = f"after the last {profile.unit}" if profile.steps else "at the end"
-        yield (
-            f"{each.device} peaks at {quantities.size(each.peak)}, which {fit} in "
-            f"{quantities.size(each.capacity)}, and holds {quantities.size(each.live)} {moment}."
-        )
-
-
-def overflows(profile: Profile) -> Iterator[str]:
-    """For the report's caveats, which every format shows."""
-    for each in profile.memory:
-        if not each.fits:
-            yield (
-                f"The tensors on {each.device} reached {quantities.size(each.peak)}, so the program would "
-                f"run out of memory on one {profile.card}, which has {quantities.size(each.capacity)}."
-            )
-
-
 def small_print(profile: Profile) -> Iterator[str]:
     yield f"Times are best-case estimates, not measurements. {profile.assumptions}"
-    yield (
-        "Counts are of what eager CUDA would run, with the optimizers' foreach kernels. "
-        "Memory is of tensors alone, without workspaces, the allocator's cache and the CUDA context."
-    )
+    yield "Counts are of what eager CUDA would run, with the optimizers' foreach kernels."

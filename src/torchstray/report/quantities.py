@@ -21,6 +21,14 @@ def duration(seconds: float) -> str:
     return _scaled(float(f"{seconds * 1e9:.2g}"), 1000, (" ns", " us", " ms", " s"))
 
 
+def long_duration(seconds: float) -> str:
+    """Like `duration`, and in minutes, hours or days once there are two of them."""
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{number(float(f'{seconds / length:.2g}'))} {unit}"
+    return duration(seconds)
+
+
 def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     power = 0
     while value >= base and power < len(units) - 1:

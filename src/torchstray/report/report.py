@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torchstray.report.choices import choose
 from torchstray.report.finding import Finding, Location, Severity
+from torchstray.report.memory import DeviceMemory
 from torchstray.report.profile import Profile
 from torchstray.report.sources import Sources
 
@@ -65,6 +66,8 @@ class Report:
     """Whether the program reached its end, and nothing of torchstray's own failed."""
     not_run: tuple[Block, ...] = field(default=(), repr=False)
     """The user's code that touches tensors, models or devices, and never ran."""
+    memory: tuple[DeviceMemory, ...] = field(default=(), repr=False)
+    """Of each GPU whose memory was tracked."""
 
     def __post_init__(self) -> None:
         if self.faults:

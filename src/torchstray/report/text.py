@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from torchstray.report import folding, profile_text, wording
+from torchstray.report import folding, memory_wording, profile_text, wording
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
@@ -36,6 +36,9 @@ def layout(report: Report, sources: Sources, width: int | None = None) -> Iterat
     if report.profile:
         yield from profile_text.layout(report.profile, sources, width)
         yield []
+    if report.memory:
+        sentences = wording.printable(memory_wording.in_one_line(report.memory))
+        yield from wrapped([("memory:", Role.MARGIN), (f" {sentences}", Role.PLAIN)], width)
     if blocks := wording.not_run(report, sources):
         yield from wrapped([("not run:", Role.MARGIN), (f" {wording.NOT_RUN_HEADING}", Role.PLAIN)], width)
         yield from ([(f"  {block}", Role.PLAIN)] for block in blocks)

@@ -95,3 +95,5 @@ class Rule(StrEnum):
     )
     DEVICE_MISMATCH = "device-mismatch"
     REPEATED_TRANSFER = "repeated-transfer"
+    OUT_OF_MEMORY = "out-of-memory"
+    MEMORY_LEAK = "memory-leak", "A tensor stays on the GPU for as long as anything refers to it."

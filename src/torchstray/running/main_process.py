@@ -13,7 +13,6 @@ from torchstray.compat.shutdown import join_threads, run_exit_handlers
 from torchstray.device_names import NATIVE, span_of
 from torchstray.diagnose.findings import FindingSet, finding_at
 from torchstray.report.finding import Finding, Severity
-from torchstray.report.profile_wording import overflows
 from torchstray.report.report import Report
 from torchstray.report.wording import counted
 from torchstray.rules import Rule
@@ -124,7 +123,6 @@ class _Run:
             *coverage.caveats,
             *monitor.swallowed.caveats,
             *filter(None, [ending.caveat]),
-            *(overflows(profile) if profile else ()),
         )
         report = Report(
             findings,
@@ -134,6 +132,7 @@ class _Run:
             complete=children.report.complete
             and not (ending.status or ending.caveat or monitor.swallowed.caveats),
             not_run=coverage.not_run,
+            memory=monitor.memories.of_all_processes() if monitor.memories else (),
         )
         if isinstance(self._program, NotebookProgram):
             report = self._program.in_cells(report)

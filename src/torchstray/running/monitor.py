@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from torchstray.compat.processes import at_process_end
 from torchstray.compat.rewriting import rewriting
-from torchstray.device_names import NATIVE
-from torchstray.devices.cards import CARDS
+from torchstray.device_names import DEVICES_WITH_CARDS, NATIVE
+from torchstray.devices.cards import card_for
 from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.diagnosis import FullDiagnosis
@@ -28,6 +28,7 @@ from torchstray.running.process_tree import woken_by_signal
 from torchstray.running.ranks import is_launched_rank, register_rank
 
 if TYPE_CHECKING:
+    from torchstray.running.memories import Memories
     from torchstray.running.profiles import Profiles
 
 
@@ -37,6 +38,7 @@ class Monitor(Watch):
         self.swallowed = SwallowedErrors()
         self.diagnosis = FullDiagnosis()
         self.profiles = _profiles_for(options, self.diagnosis)
+        self.memories = _memories_for(options, self.diagnosis)
         self.devices = _devices_for(options, self.diagnosis)
         self._options = options
         self._stop = stop
@@ -51,9 +53,13 @@ class Monitor(Watch):
             reporter = ChildReporter(
                 self.devices, self.diagnosis, self._all_findings, self.swallowed, self._options.steps
             )
+            if self.memories:
+                self.diagnosis.dispatcher.add(self.memories.own, self.memories)
             self.diagnosis.dispatcher.add(*filter(None, [self.profiles]), reporter, self)
             stack.enter_context(self.devices)
             stack.enter_context(self.diagnosis.installed())
+            if self.memories:
+                self.memories.start(folder, main_pid)
             if self.profiles:
                 self.profiles.start(folder, main_pid)
             reporter.start(folder, main_pid)
@@ -73,13 +79,18 @@ class Monitor(Watch):
     def explain(self, error: BaseException) -> None:
         """Record the cause of an error that nothing caught."""
         self.diagnosis.finding_set.extend(annotate(error, self.diagnosis))
+        if self.memories:
+            self.memories.own.on_uncaught(error)
 
     def findings(self) -> list[Finding]:
         """Ask while the program's models are alive."""
         notes: list[Finding] = []
         with contained("listing harmless strays"):
             notes = [note for model in self.diagnosis.live_objects.models() for note in left_behind(model)]
-        return [*self.diagnosis.findings(), *(self.profiles.findings() if self.profiles else ()), *notes]
+        asked_for: list[Finding] = self.profiles.findings() if self.profiles else []
+        with contained("judging the memory"):
+            asked_for += self.memories.own.findings() if self.memories else ()
+        return [*self.diagnosis.findings(), *asked_for, *notes]
 
     def extra_findings(self) -> list[Finding]:
         return [finding for extra in self._extras for finding in extra]
@@ -115,10 +126,18 @@ def _devices_for(options: RunOptions, diagnosis: FullDiagnosis) -> Simulation | 
     return Simulation(
         options.device,
         gpus=options.gpus,
-        card=CARDS[options.gpu_model],
+        card=card_for(options.gpu_model, options.gpu_memory),
         observers=diagnosis.observers,
         continue_on_mismatch=not options.strict,
     )
+
+
+def _memories_for(options: RunOptions, diagnosis: FullDiagnosis) -> "Memories | None":
+    if not (options.checks_memory or options.profile) or options.device not in DEVICES_WITH_CARDS:
+        return None
+    from torchstray.running.memories import Memories  # Other runs do not pay for its imports.
+
+    return Memories(diagnosis, options.steps)
 
 
 def _profiles_for(options: RunOptions, diagnosis: FullDiagnosis) -> "Profiles | None":

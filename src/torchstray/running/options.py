@@ -20,7 +20,10 @@ class RunOptions:
     steps: int | None = None
     extras: tuple[Extra, ...] = ()
     gpu_model: str = DEFAULT_GPU_MODEL
+    gpu_memory: int | None = None
+    """In bytes, if it is not the card's own."""
+    checks_memory: bool = False
+    """Like `profile`, which includes it, only for a simulated CUDA device."""
     profile: bool = False
-    """Only for a simulated CUDA device."""
     project: tuple[str, ...] = ()
     """The folders that hold the user's own code. The run fills this in."""

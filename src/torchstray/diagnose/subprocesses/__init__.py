@@ -23,7 +23,7 @@ _REASON = "Every launcher passes its environment on."
 
 
 @contextmanager
-def inherited(join: Callable[..., object], *arguments: str | int) -> Iterator[None]:
+def inherited(join: Callable[..., object], *arguments: str | int | None) -> Iterator[None]:
     """Have each Python of this installation that is started meanwhile call `join(*arguments)`.
 
     What that returns is kept alive until the process ends.
