@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from torchstray.compat.imports import asked_first
@@ -36,7 +36,11 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in self._names else None
+        if name not in self._names:
+            return None
+        # Another finder may want to hear of the same module.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
@@ -46,7 +50,7 @@ class _Finder:
             if name in self._names:
                 self._imported(module)
 
-        # PathFinder makes a loader for each spec, so no other module is affected.
+        # A module on the path gets a loader of its own, so no other module is affected.
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
