@@ -157,3 +157,11 @@ def convolves_with_mkldnn(values: Mapping[str, Any]) -> bool:
         "groups",
     )
     return torch._C._select_conv_backend(*(values[name] for name in names)).name.startswith("Mkldnn")
+
+
+def load_meta_kernels() -> None:
+    """Import what the first meta kernel would.
+
+    That import leaves its callers' frames in a cycle, which keeps their tensors until the collector runs.
+    """
+    import torch._dynamo  # noqa: F401

@@ -14,9 +14,9 @@ def hollow():
 
 @pytest.fixture
 def small_card():
-    """The options for a card that leaves the allocator so many MiB. On a large one, tensors are hollow."""
+    """The options for a card that leaves the allocator so many MiB. Large tensors are hollow."""
     return lambda mebibytes: {
         "checks_memory": True,
-        "extras": (hollow,) if mebibytes > 1000 else (),
+        "extras": (hollow,),
         "gpu_memory": card_for().context_memory + mebibytes * 2**20,
     }

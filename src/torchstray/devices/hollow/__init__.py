@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchstray.compat.late_patching import patched_on_import
+from torchstray.compat.operators import load_meta_kernels
 from torchstray.compat.patching import patched
 from torchstray.devices import machine as machines
 from torchstray.devices.hollow import checkpoints, pages, reading
@@ -28,6 +29,7 @@ def hollow_tensors() -> Iterator[StandInReads]:
     machine = machines.running
     if machine is None:
         raise RuntimeError("Hollow tensors need a running simulation.")
+    load_meta_kernels()
     reads = machine.part(StandInReads)
     reading.intercept_reads(machine)
     machine.hooks.add(HollowHook(reads))

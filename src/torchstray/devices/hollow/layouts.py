@@ -59,13 +59,16 @@ def map_tensors(
     function: Callable[[Tensor], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """An operator's arguments, with each tensor replaced, in the order of `OperatorCall.inputs`."""
+    return _mapped(function, list(args)), {name: _mapped(function, value) for name, value in kwargs.items()}
 
-    def mapped(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return function(value)
-        return [mapped(item) for item in value] if isinstance(value, list | tuple) else value
 
-    return [mapped(value) for value in args], {name: mapped(value) for name, value in kwargs.items()}
+def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A nested function that calls itself is a cycle, which would keep tensors alive on the device."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if not isinstance(value, list | tuple):
+        return value
+    return (list if isinstance(value, list) else tuple)(_mapped(function, item) for item in value)
 
 
 def dense_layout(dtype: torch.dtype, shape: Sequence[int]) -> Layout:
@@ -97,11 +100,7 @@ def _run_on_meta(call: OperatorCall) -> Results | None:
         kwargs["device"] = _META
     made: list[Layout] = []
 
-    def described(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(described, value))
-        if not isinstance(value, Tensor):
-            return value
+    def described(value: Tensor) -> Any:
         position = next((at for at, operand in enumerate(operands) if operand is value), None)
         if position is not None and value.shape == call.inputs[position].shape:
             return Operand(position, None)
@@ -109,7 +108,7 @@ def _run_on_meta(call: OperatorCall) -> Results | None:
         return made[-1] if position is None else Operand(position, made[-1])
 
     try:
-        structure = described(call.operator(*args, **kwargs))
+        structure = _mapped(described, call.operator(*args, **kwargs))
     except Exception:  # The real kernel then runs, and raises the real error if there is one.
         return None
     return Results(structure, max(made, key=lambda layout: layout.elements, default=None))

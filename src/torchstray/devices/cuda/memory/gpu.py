@@ -1,5 +1,6 @@
 """The memory of one GPU: allocations that last as long as a `Pointer` to them does."""
 
+import gc
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -63,6 +64,11 @@ class GpuMemory:
             if not self.history.count and is_expandable():  # Programs often set it after their imports.
                 self.allocator = ExpandableAllocator(self.allocator.limit)
             block = self.allocator.allocate(size, beyond_limit=self.has_overflowed)
+            if block is None:
+                # When a real job's cycles are collected is chance, so they are no reason to fail.
+                gc.collect()
+                self.collect()
+                block = self.allocator.allocate(size)
             if block is None:
                 self.failures += 1
                 self._machine.run_out_of_memory(OutOfMemory(self._error(size), self.device, size))
