@@ -48,7 +48,7 @@ GPU_SUITE = """
             assert torch.cuda.device_count() == 2
 
         def test_beyond_the_simulator(self):
-            torch.ones(2, device="mps")
+            torch.ones(2, device="xpu")
 """
 CONFTEST = """
     import pytest, torch
@@ -84,7 +84,8 @@ def assert_gpu_suite_ran(output):
     assert "torchstray: simulating cuda:0 to cuda:1" in output
     assert "1 failed, 5 passed, 1 skipped" in output, output
     assert "torchstray: error[unregistered-tensor]: `identity` stayed on cpu" in output
-    assert re.search(r"SKIPPED \[1\] test_gpu.py:\d+: There is no mps device", output)
+    assert re.search(r"SKIPPED \[1\] test_gpu.py:\d+: There is no xpu device", output)
+    assert "torchstray: skipped 1 test as not simulated." in output
     assert "torchstray: caveat: torch.compile ran eagerly." in output
     assert re.search(r"torchstray: ran [1-9]\d* operations on simulated devices", output)
 
@@ -101,6 +102,59 @@ def test_the_ini_options_reach_xdist_workers(run_pytest):
         "-p", "xdist", "-n", "1", "--max-worker-restart=0", ini=ini, test_gpu=GPU_SUITE, conftest=CONFTEST
     )
     assert_gpu_suite_ran(result.stdout)
+
+
+def test_what_was_not_simulated_can_fail_and_known_gaps_are_excused(run_pytest):
+    source = """
+        import unittest, pytest, torch
+
+        def test_limit():
+            torch.ones(2, device="xpu")
+
+        def test_catches_the_limit():
+            with pytest.raises(Exception):
+                torch.ones(2, device="xpu")
+
+        class Case(unittest.TestCase):
+            def test_catches_it_too(self):
+                self.assertRaises(Exception, torch.ones, 2, device="xpu")
+
+        @pytest.mark.parametrize("device", ["xpu", "cuda"])
+        def test_listed(device):
+            torch.ones(2, device=device)
+
+        def test_listed_is_only_its_prefix(): ...
+
+        def test_rounding():
+            assert False
+    """
+    ini = "torchstray_gaps =\n  test_some.py::test_listed  # needs Triton\n  *rounding"
+    result = run_pytest(
+        "--torchstray=cuda", "--torchstray-not-simulated=fail", "-rx", ini=ini, test_some=source
+    )
+    assert "3 failed, 1 passed, 2 xfailed, 1 xpassed" in result.stdout, result.stdout
+    assert "known gap of the simulator: needs Triton" in result.stdout
+    assert "torchstray: 3 tests failed as not simulated." in result.stdout
+    assert "torchstray: 2 tests in torchstray_gaps failed, as expected." in result.stdout
+    assert "torchstray: 1 test in torchstray_gaps passed" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_fault_of_ours_is_status_2(run_pytest, provoked_fault):
+    source = """
+        import torch
+        from torchstray.diagnose import blame
+
+        def test_passes(monkeypatch):
+            monkeypatch.setattr(blame, "explain", None)
+            try:
+                torch.ones(2).cuda() + torch.ones(2)
+            except RuntimeError:
+                pass
+    """
+    result = run_pytest("--torchstray=cuda", test_some=source)
+    assert (result.returncode, "1 passed" in result.stdout) == (2, True)
+    assert "torchstray: caveat: A fault in torchstray" in result.stdout
 
 
 def test_idle_it_imports_no_torch_and_says_nothing(run_pytest):
@@ -156,6 +210,7 @@ def test_the_marker_and_the_fixture_simulate_one_test_and_native_overrides_the_i
     ("option", "message"),
     [
         ("-otorchstray=gpu", "there is no device 'gpu'. Choose from: cuda, xla, native."),
+        ("-otorchstray_not_simulated=no", "torchstray_not_simulated must be skip or fail, not 'no'."),
         ("--torchstray-gpus=two", "the number of GPUs must be a whole number, not 'two'."),
     ],
 )

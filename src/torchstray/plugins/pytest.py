@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Generator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from torchstray.device_names import BACKENDS, NATIVE
+from torchstray.plugins.gaps import KnownGap, caught_limits_raised, limit_behind
 from torchstray.plugins.switch import Setting, Switch
 
 if TYPE_CHECKING:
@@ -16,6 +18,13 @@ if TYPE_CHECKING:
 _DEVICES = (*BACKENDS, NATIVE)
 _DEVICE_HELP = "Run every test on a simulated cuda or xla device. native only explains real device errors."
 _GPUS_HELP = "How many devices to simulate. The default is 1."
+_ACTIONS = ("skip", "fail")
+_ACTION_HELP = "What to do with a test that needs what cannot be simulated. The default is skip."
+_GAPS_HELP = "Tests that are known to fail in a simulation, one a line: `ID-OR-PATTERN # reason`."
+_NOT_SIMULATED = "torchstray_not_simulated"
+"""A property of a test, in its reports and in JUnit XML. Its value is the reason."""
+_OUR_FAULT = 2
+_KNOWN_GAP = "known gap of the simulator: "
 
 _SWITCH = pytest.StashKey[Switch]()
 _CHOICE = pytest.StashKey[Setting]()
@@ -26,6 +35,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchstray", "simulated accelerators")
     group.addoption("--torchstray", choices=_DEVICES, help=_DEVICE_HELP)
     group.addoption("--torchstray-gpus", metavar="N", help=_GPUS_HELP)
+    group.addoption("--torchstray-not-simulated", choices=_ACTIONS, help=_ACTION_HELP)
+    parser.addini("torchstray_not_simulated", _ACTION_HELP, default="skip")
+    parser.addini("torchstray_gaps", _GAPS_HELP, type="linelist")
     parser.addini("torchstray", _DEVICE_HELP)
     parser.addini("torchstray_gpus", _GPUS_HELP, type="int", default=1)
 
@@ -40,6 +52,12 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", 'torchstray(device="cuda", gpus=1): run on a simulated device.')
     if _SWITCH not in config.stash:  # A conftest file's `pytest_plugins` loaded us.
         _start(config)
+    if (action := _action(config)) not in _ACTIONS:
+        raise pytest.UsageError(f"torchstray: torchstray_not_simulated must be skip or fail, not {action!r}.")
+
+
+def _action(config: pytest.Config) -> str:
+    return str(config.getoption("torchstray_not_simulated") or config.getini("torchstray_not_simulated"))
 
 
 def _start(config: pytest.Config) -> None:
@@ -93,6 +111,16 @@ def _simulate_for(item: pytest.Item) -> Setting:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("torchstray"):
         _simulate_for(item)
+    if item.config.stash[_SWITCH].setting or "torchstray_device" in getattr(item, "fixturenames", ()):
+        gaps = map(KnownGap.parse, item.config.getini("torchstray_gaps"))
+        if gap := next((each for each in gaps if each.covers(item.nodeid)), None):
+            item.add_marker(pytest.mark.xfail(reason=f"{_KNOWN_GAP}{gap.reason}", strict=False))
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    with caught_limits_raised() if item.config.stash[_SWITCH].setting else nullcontext():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -117,18 +145,19 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     is_asked_for = stash[_SWITCH].setting or stash[_CHOICE].device
     if call.excinfo is None or not is_asked_for or "torch" not in sys.modules:
         return
-    from torchstray.devices.errors import NotSimulatedError
     from torchstray.plugins.excepthooks import explain
 
-    error = call.excinfo.value
-    if isinstance(error, NotSimulatedError):
+    limit = limit_behind(call.excinfo.value)
+    if limit is None:
+        explain(call.excinfo.value)
+        return
+    item.user_properties.append((_NOT_SIMULATED, str(limit)))
+    if _action(item.config) == "skip":
         # It neither passed nor failed: it needs real hardware, as it did without the simulation.
         try:
-            raise pytest.skip.Exception(str(error), _use_item_location=True)
+            raise pytest.skip.Exception(str(limit), _use_item_location=True)
         except pytest.skip.Exception:
             call.excinfo = pytest.ExceptionInfo.from_current()
-    else:
-        explain(error)
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
@@ -141,6 +170,11 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     switch = session.config.stash[_SWITCH]
     if (output := getattr(session.config, "workeroutput", None)) is not None:
         output["torchstray"] = switch.account()
+    elif caveats := switch.account()[1]:
+        from torchstray.report.report import Report
+
+        if Report(caveats=tuple(caveats)).faults:
+            session.exitstatus = _OUR_FAULT
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -152,11 +186,36 @@ def pytest_testnodedown(node: Any) -> None:
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
     operations, caveats = config.stash[_SWITCH].account()
-    if operations or caveats or _session_setting(config):
-        from torchstray.report.wording import counted
+    unjudged = _unjudged(terminalreporter.stats)
+    if operations or caveats or unjudged or _session_setting(config):
+        from torchstray.report.wording import counted, printable
 
-        for caveat in caveats:
-            terminalreporter.write_line(f"torchstray: caveat: {caveat}")
-        terminalreporter.write_line(
-            f"torchstray: ran {counted(operations, 'operation')} on simulated devices."
+        for line in (
+            *(f"caveat: {printable(caveat)}" for caveat in caveats),
+            f"ran {counted(operations, 'operation')} on simulated devices.",
+            *(sentence.format(counted(tests, "test")) for sentence, tests in unjudged.items()),
+        ):
+            terminalreporter.write_line(f"torchstray: {line}")
+
+
+def _unjudged(reports: dict[str, list[Any]]) -> dict[str, int]:
+    """Sentences on the tests whose result says nothing about the device, and how many each is about."""
+    skipped, failed = (
+        sum(_NOT_SIMULATED in dict(getattr(each, "user_properties", ())) for each in group)
+        for group in (reports.get("skipped", []), [*reports.get("failed", []), *reports.get("error", [])])
+    )
+    known, closed = (
+        sum(
+            each.wasxfail.startswith(_KNOWN_GAP)
+            for each in reports.get(outcome, [])
+            if hasattr(each, "wasxfail")
         )
+        for outcome in ("xfailed", "xpassed")
+    )
+    sentences = {
+        "skipped {} as not simulated. --torchstray-not-simulated=fail makes them fail.": skipped,
+        "{} failed as not simulated.": failed,
+        "{} in torchstray_gaps failed, as expected.": known,
+        "{} in torchstray_gaps passed, and can be taken off the list.": closed,
+    }
+    return {sentence: tests for sentence, tests in sentences.items() if tests}
