@@ -58,7 +58,8 @@ def test_no_watch_calls_a_method_that_the_user_can_override(run, capsys, profile
             def __init__(self):
                 super().__init__(4, 4)
                 self.table = torch.ones(4)
-        for name in "parameters named_parameters modules named_modules buffers state_dict __repr__".split():
+        methods = "parameters named_parameters modules named_modules buffers named_buffers state_dict"
+        for name in f"{methods} get_submodule extra_repr __repr__ __str__ __len__ __bool__ __eq__".split():
             setattr(Head, name, lambda *_, name=name, **__: print("called", name))
         model = nn.Sequential(nn.Linear(4, 4))
         model[0] = Head()

@@ -120,3 +120,13 @@ def test_raise_for_errors(finding):
         report.raise_for_errors(fail_on="warning")
     with pytest.raises(ValueError, match=r"fail_on 'warn'.*'error', 'warning', 'note'"):
         Report().raise_for_errors(fail_on="warn")
+
+
+def test_a_name_cannot_start_a_line(finding):
+    name = "a\n::error::name"
+    stray = finding(
+        message=f"`{name}`", detail=f"It is `{name}`. {'word ::error::' * 30}", help=f"{name}\n##[x]"
+    )
+    lines = str(Report((stray,))).splitlines()
+    assert not [line for line in lines if line.lstrip().startswith(("::", "##["))]
+    assert lines[3].startswith("  It is `a\\n::error::name`.")

@@ -3,7 +3,8 @@
 Its public iterators recurse, hide second names for one tensor, and can be overridden by user code.
 """
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -66,3 +67,9 @@ def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper. Asking for the wrapper's class would import Dynamo."""
     inner: nn.Module = dict(own_children(module).items()).get("_orig_mod", module)
     return inner
+
+
+def add_own_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """A forward pre-hook for a shallow copy, which shares its table of hooks, or for a ScriptModule."""
+    hooks = [*_table(module, "_forward_pre_hooks").items(), (-1, hook)]
+    vars(module)["_forward_pre_hooks"] = OrderedDict(hooks)

@@ -40,6 +40,18 @@ class CollectiveMismatch(Mismatch):
 
 
 @dataclass(frozen=True)
+class TraceMismatch(Mismatch):
+    """A trace that makes a tensor on the device where it was traced, and is run on `device`."""
+
+    traced_on: torch.device
+    traced_at: Location | None
+    """None for a trace from a file."""
+    made_at: tuple[Location, ...]
+    """The stack that made the tensor, innermost first."""
+    is_module: bool
+
+
+@dataclass(frozen=True)
 class Failure:
     """An error that the program is about to get from a call, for whatever reason."""
 
@@ -111,6 +123,9 @@ class Observer:
 
     def on_differentiate(self, inputs: Sequence[Tensor]) -> None:
         """Called before `autograd.grad` takes gradients with respect to `inputs`."""
+
+    def on_missing_gradient(self, tensor: Tensor) -> None:
+        """Called when the program reads `.grad` of a tensor that is no leaf, and gets None."""
 
     def on_backward(self, roots: Sequence[Tensor]) -> None:
         """Called before `backward` runs from `roots`. Not for `autograd.grad`, which fills no `.grad`."""

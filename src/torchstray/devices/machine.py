@@ -205,6 +205,11 @@ class Machine:
             for observer in self.observers:
                 observer.on_backward(roots)
 
+    def report_missing_gradient(self, tensor: Tensor) -> None:
+        with disable_torch_function():
+            for observer in self.observers:
+                observer.on_missing_gradient(tensor)
+
     def report_differentiation(self, inputs: Sequence[Tensor]) -> None:
         with disable_torch_function():
             for observer in self.observers:

@@ -9,8 +9,10 @@ from torchstray.diagnose.findings import FindingSet
 from torchstray.diagnose.watches.failures import FailureWatch
 from torchstray.diagnose.watches.left_behind import LeftBehindWatch
 from torchstray.diagnose.watches.live_objects import LiveObjects
+from torchstray.diagnose.watches.moved_leaves import MovedLeafWatch
 from torchstray.diagnose.watches.moves import MoveWatch
 from torchstray.diagnose.watches.registrations import Registrations
+from torchstray.diagnose.watches.replicas import ReplicaWatch
 from torchstray.diagnose.watches.training import TrainingWatch
 from torchstray.diagnose.watches.unfilled import UnfilledWatch
 from torchstray.report.finding import Finding
@@ -44,6 +46,7 @@ class FullDiagnosis(Diagnosis):
         self.training = TrainingWatch(self.live_objects, self.provenance_tracker)
         self.left_behind = LeftBehindWatch()
         self.dispatcher.add(self.left_behind, FailureWatch(self.live_objects, self.finding_set))
+        self.dispatcher.add(MovedLeafWatch(self.finding_set), ReplicaWatch(self.finding_set))
         self.dispatcher.add(
             self.training, Registrations(self.provenance_tracker), UnfilledWatch(self.finding_set)
         )

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torchstray.compat.hooks import around, around_moves
 from torchstray.compat.patching import Patch, patched
+from torchstray.compat.replicas import replication_patch
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.events import Observer
 from torchstray.diagnose.containment import contained, record_fault
@@ -45,6 +46,9 @@ class Watch(Observer):
 
     def after_to_empty(self, model: nn.Module, recurse: bool) -> None:
         """Called after `to_empty`, which is a move too."""
+
+    def on_replicate(self, module: nn.Module, replica: nn.Module) -> None:
+        """Called when DataParallel has copied one module for a GPU, and has yet to give it weights."""
 
     def on_optimizer_error(self, error: ValueError, group: object) -> None:
         """Called when an optimizer refuses a `group` of parameters, or its own arguments if that is None."""
@@ -103,6 +107,8 @@ class Dispatcher(Watch):
         yield around_moves(self._moving)
         if self._handlers["after_to_empty"]:
             yield around(nn.Module, "to_empty", self._emptying, reason)
+        if self._handlers["on_replicate"]:
+            yield replication_patch(self.on_replicate)
         if self._handlers["on_optimizer_error"]:
             yield around(Optimizer, "add_param_group", self._adding_group, reason)
 

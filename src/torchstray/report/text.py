@@ -1,5 +1,6 @@
 """The report as a person reads it. One layout serves the terminal, which colours it, and everything else."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from torchstray.report import folding, memory_wording, profile_text, wording
@@ -9,6 +10,7 @@ from torchstray.report.sources import Sources
 from torchstray.report.spans import Line, Role, Span, wrapped
 
 _DETAIL_WIDTH = 100
+_CI_COMMAND = re.compile(r"\s*(::|##\w*\[)")
 
 
 def render(report: Report, sources: Sources | None = None) -> str:
@@ -18,7 +20,7 @@ def render(report: Report, sources: Sources | None = None) -> str:
 
 def describe(finding: Finding, sources: Sources | None = None) -> str:
     """One finding as plain text, with no line end after it."""
-    return _plain(_finding(finding, sources or Sources(), None))
+    return _plain(map(_as_text, _finding(finding, sources or Sources(), None)))
 
 
 def layout(report: Report, sources: Sources, width: int | None = None) -> Iterator[Line]:
@@ -26,6 +28,15 @@ def layout(report: Report, sources: Sources, width: int | None = None) -> Iterat
 
     With no width only the detail is wrapped, so that a message or an error can be searched for in a log.
     """
+    return map(_as_text, _lines(report, sources, width))
+
+
+def _as_text(line: Line) -> Line:
+    """In a CI log, a line that starts with `::` or `##` and a bracket is a command."""
+    return [("\\", Role.FAINT), *line] if _CI_COMMAND.match(_plain([line])) else line
+
+
+def _lines(report: Report, sources: Sources, width: int | None) -> Iterator[Line]:
     for finding in report.findings:
         yield from _finding(finding, sources, width)
         yield []

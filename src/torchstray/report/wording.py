@@ -24,7 +24,9 @@ def printable(line: str) -> str:
 
 
 def printable_lines(text: str) -> list[str]:
-    return [printable(line) for line in re.split(r"\r?\n", text.strip("\r\n"))] if text.strip() else []
+    """A line break inside backticks belongs to a name, and is spelt out too."""
+    text = re.sub(r"`[^`]*`", lambda name: printable(name[0]), text.strip("\r\n"))
+    return [printable(line) for line in re.split(r"\r?\n", text)] if text.strip() else []
 
 
 def counted(number: int, noun: str) -> str:

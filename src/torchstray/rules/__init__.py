@@ -93,6 +93,20 @@ class Rule(StrEnum):
         "cuda-after-fork",
         "A forked process cannot use CUDA once its parent has.",
     )
+    REPLICA_WRITE = (
+        "replica-write",
+        "With two or more GPUs, DataParallel runs `forward` on copies of the model, and throws them away. "
+        "Only a change in place to a parameter or a buffer of the first copy reaches the model.",
+    )
+    MOVED_LEAF = (
+        "moved-leaf",
+        "A move is a step in the autograd graph, so the gradient goes to the tensor that was moved. "
+        "On the CPU there is no move, and the two are one tensor.",
+    )
+    FROZEN_DEVICE = (
+        "frozen-device",
+        "`torch.jit.trace` records a device such as `x.device` as a constant, and no move changes that.",
+    )
     DEVICE_MISMATCH = "device-mismatch"
     REPEATED_TRANSFER = "repeated-transfer"
     OUT_OF_MEMORY = "out-of-memory"

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import json
 import re
 from collections.abc import Sequence
 
@@ -121,6 +122,11 @@ def quoted(node: ast.AST | None, otherwise: str = "...") -> str:
     """An expression on one line. A very long one is left for the reader to keep."""
     text = ast.unparse(node) if node else otherwise
     return text if len(text) <= _MOST_QUOTED else otherwise
+
+
+def string_literal(text: str) -> str:
+    """`text` in double quotes, on one line."""
+    return json.dumps(text, ensure_ascii=False)
 
 
 def called_name(call: ast.Call) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from torchstray.rules import Rule
-from torchstray.rules.remedies import REPAIR, called_name, key_by_device, quoted
+from torchstray.rules.remedies import REPAIR, called_name, key_by_device, quoted, string_literal
 
 _FACTORIES = frozenset({"zeros", "ones", "full", "eye", "rand", "randn", "arange", "linspace", "tensor"})
 
@@ -101,15 +101,15 @@ def stray_remedy(rule: Rule, code: StrayCode) -> str:
 
 
 def _constant(code: StrayCode) -> str:
-    held = f"self.{code.name}"
+    held, key = f"self.{code.name}", string_literal(code.name)
     if code.collection and not code.is_updated:
         return f"{held} = torchstray.Buffer{code.collection}({held}, persistent=False)  # once it is filled"
     if not code.is_direct:
         return REPAIR
     if code.place is Place.CLASS_ATTRIBUTE:
-        return f'self.register_buffer("{code.name}", {code.text}, persistent=False)  # in __init__, instead'
+        return f"self.register_buffer({key}, {code.text}, persistent=False)  # in __init__, instead"
     if code.method is None and code.value is None:
-        return f'module.register_buffer("{code.name}", tensor, persistent=False)  # instead of assigning it'
+        return f"module.register_buffer({key}, tensor, persistent=False)  # instead of assigning it"
     is_declared = isinstance(code.initial, ast.Constant)
     if code.method in ("__init__", None) and not is_declared:
         return code.wrapped("Buffer", ", persistent=False")
@@ -118,7 +118,7 @@ def _constant(code: StrayCode) -> str:
             initial = f"torch.tensor({float(number)})"
         case _:
             initial = "None"
-    return f'self.register_buffer("{code.name}", {initial}, persistent=False)  # in __init__'
+    return f"self.register_buffer({key}, {initial}, persistent=False)  # in __init__"
 
 
 def _cache(code: StrayCode) -> str:

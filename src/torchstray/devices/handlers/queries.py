@@ -97,6 +97,8 @@ def _get_grad(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: d
     grad = func(*args)
     if grad is not None:
         tag_gradient(machine, grad, args[0])
+    elif not args[0].is_leaf:
+        machine.report_missing_gradient(args[0])
     return grad
 
 

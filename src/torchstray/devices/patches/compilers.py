@@ -18,6 +18,7 @@ from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
 from torchstray.devices.calls import run_on
 from torchstray.devices.machine import DeviceLike, Machine
+from torchstray.devices.patches import traces
 from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around, around_internal
 from torchstray.state import tags
@@ -35,8 +36,9 @@ _OUR_FRAMES = 3
 
 def patches() -> Iterator[Patch]:
     yield around(torch, "compile", _compile, _REASON)
-    for name in ("script", "trace", "trace_module"):
-        yield around(torch.jit, name, _script, _REASON)
+    yield around(torch.jit, "script", _script, _REASON)
+    for name in ("trace", "trace_module"):
+        yield around(torch.jit, name, _trace, _REASON)
     for name in ("freeze", "optimize_for_inference"):
         yield around(torch.jit, name, _optimize, _REASON)
     yield around(torch.jit, "save", _save, "What ran eagerly has yet to be compiled.")
@@ -98,6 +100,13 @@ def _script(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) 
     return twin
 
 
+def _trace(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    eager = _script(machine, original, *args, **kwargs)
+    if isinstance(eager, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return eager
+    return traces.checked(eager, partial(original, *args, **kwargs), (*args, *kwargs.values()))
+
+
 def _really_compile(compiler: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with switched_off():
         return compiler(*args, **kwargs)
@@ -110,6 +119,7 @@ def _optimize(machine: Machine, original: Function, /, mod: Any, *args: Any, **k
 def _save(machine: Machine, original: Function, /, m: Any, *args: Any, **kwargs: Any) -> Any:
     if compile_now := getattr(m, _REALLY_COMPILE, None):
         machine.add_caveat(_EXPORTED)
+        traces.note_saved(machine, m)
         m = compile_now()
     return original(m, *args, **kwargs)
 
@@ -124,6 +134,7 @@ def _load(
     **kwargs: Any,
 ) -> Any:
     module = original(f, "cpu", *args, **kwargs)
+    traces.note_loaded(machine, module)
     return module if map_location is None else module.to(map_location)
 
 

@@ -12,7 +12,7 @@ from torchstray.analysis.stack import frames, location_of, receivers
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.compat.storage import memory_of
-from torchstray.devices.events import Mismatch, Observer, Operand
+from torchstray.devices.events import Mismatch, Observer, Operand, TraceMismatch
 from torchstray.diagnose.blame.calls import blame_creations, blame_outsiders
 from torchstray.diagnose.blame.collectives import blame_host_tensor, blame_shared_gpu
 from torchstray.diagnose.blame.context import Memory, MismatchContext, history_for
@@ -22,6 +22,7 @@ from torchstray.diagnose.blame.held import blame_left_on_device, blame_models, b
 from torchstray.diagnose.blame.host import blame_missing_download
 from torchstray.diagnose.blame.inputs import blame_last_resort
 from torchstray.diagnose.blame.settings import blame_generator, with_setting
+from torchstray.diagnose.blame.traces import blame_trace
 from torchstray.diagnose.blame.variables import blame_variables
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.findings import FindingSet
@@ -107,6 +108,8 @@ class Blame(Observer):
 
 def explain(context: MismatchContext) -> list[Finding]:
     """The findings for the causes of one mismatch."""
+    if isinstance(context.mismatch, TraceMismatch):
+        return [blame_trace(context, context.mismatch)]
     if context.wants_host:
         return [*blame_dropped_move(context)] or [blame_missing_download(context)]
     if not context.mismatch.misplaced and "generator" in str(context.mismatch.error):
