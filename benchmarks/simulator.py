@@ -6,14 +6,17 @@ the ratio of CPU times within a round. Memory and start-up are measured in fresh
 
 import argparse
 import resource
+import runpy
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import torch.nn.functional as F
@@ -95,6 +98,7 @@ WORKLOADS = {
 class Way:
     device: str
     context: Callable[[], AbstractContextManager[object]] = nullcontext
+    workloads: dict[str, Workload] = field(default_factory=WORKLOADS.copy)
 
 
 def simulated() -> Way:
@@ -105,9 +109,14 @@ def simulated() -> Way:
 
 def watched() -> Way:
     """As under `torchstray run`. One diagnosis lasts through all rounds, as it would through a run."""
+    from torchstray.compat.rewriting import rewriting
     from torchstray.devices.simulation import Simulation
     from torchstray.diagnose.diagnosis import FullDiagnosis
+    from torchstray.running.coverage import CoveragePass
 
+    # This file again, with the probes that note which code runs.
+    with TemporaryDirectory() as folder, rewriting(CoveragePass(Path(folder), [str(Path(__file__).parent)])):
+        probed = runpy.run_path(__file__)
     diagnosis = FullDiagnosis()
 
     @contextmanager
@@ -115,7 +124,7 @@ def watched() -> Way:
         with Simulation(observers=diagnosis.observers, continue_on_mismatch=True), diagnosis.installed():
             yield
 
-    return Way("cuda", context)
+    return Way("cuda", context, probed["WORKLOADS"])
 
 
 def faked() -> Way:
@@ -143,12 +152,13 @@ def cpu_seconds(step: Step, repeats: int) -> float:
     return time.process_time() - start
 
 
-def time_ratios(workload: Workload, rounds: int) -> dict[str, float]:
+def time_ratios(title: str, rounds: int) -> dict[str, float]:
+    workload = WORKLOADS[title]
     ways = {name: make() for name, make in WAYS.items()}
     steps = {}
     for name, way in ways.items():
         with way.context():
-            steps[name] = workload.prepare(way.device)
+            steps[name] = way.workloads[title].prepare(way.device)
             cpu_seconds(steps[name], 3)
     ratios: dict[str, list[float]] = {name: [] for name in ways}
     for number in range(rounds):
@@ -189,7 +199,7 @@ with torchstray.simulate():
 
 
 def report_times(rounds: int) -> None:
-    columns = {name: time_ratios(workload, rounds) for name, workload in WORKLOADS.items()}
+    columns = {name: time_ratios(name, rounds) for name in WORKLOADS}
     print(f"{'Time against plain CPU':28}", *(f"{name:>17}" for name in columns))
     for way in list(WAYS)[1:]:
         print(f"{way:28}", *(f"{column[way]:16.2f}x" for column in columns.values()), flush=True)
