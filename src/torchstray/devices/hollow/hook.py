@@ -103,8 +103,7 @@ class HollowHook(OperatorHook):
         is_bulk = traits.leaves_unfilled or (traits.is_random_factory and len(made.shape) > 2)
         if made.dtype.is_floating_point and (traits.is_heavy or is_bulk):
             return False
-        size = made.elements * made.dtype.itemsize
-        return made.elements <= _most_real(made.dtype) and size <= self._allowance.left
+        return made.elements <= _most_real(made.dtype) and made.size <= self._allowance.left
 
     def _charge(self, result: Any) -> None:
         for tensor in tensors_in((result,)):

@@ -77,7 +77,7 @@ def dense_layout(dtype: torch.dtype, shape: Sequence[int]) -> Layout:
 
 
 def _signature(values: Any, numbers_matter: bool) -> tuple[Hashable, ...]:
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         kind = type(value)
         if isinstance(value, Tensor):

@@ -42,10 +42,14 @@ class Layout(NamedTuple):
     elements: int
     """Of its storage."""
 
+    @property
+    def size(self) -> int:
+        return self.elements * self.dtype.itemsize
+
 
 def hollow_tensor(layout: Layout, values: Hollow) -> Tensor:
     """Call it below autograd."""
-    tensor = from_buffer(_pages(layout.elements * layout.dtype.itemsize), dtype=layout.dtype)
+    tensor = from_buffer(_pages(layout.size), dtype=layout.dtype)
     set_values(untyped_storage(tensor), values)
     return tensor.as_strided_(layout.shape, layout.stride)
 
@@ -60,7 +64,7 @@ def hollow_storage(size: int, values: Hollow | None) -> UntypedStorage:
 def make_hollow(target: Tensor, layout: Layout, like: Range) -> None:
     """Give `target` new, hollow storage on the same device."""
     device = tags.tag_of(target)
-    set_storage(target, hollow_tensor(layout, Hollow(like, new_seed())))
+    set_storage(target, hollow_storage(layout.size, Hollow(like, new_seed())), 0, layout.shape, layout.stride)
     if device is not None:
         tags.tag_new(target, device)
 

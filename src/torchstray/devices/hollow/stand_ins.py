@@ -35,7 +35,7 @@ def readable(tensor: Tensor) -> Tensor:
     values = values_in(untyped_storage(tensor))
     if not isinstance(values, Hollow):
         return tensor
-    offsets = torch.full((), tensor.storage_offset() + values.seed * _SEED_STEP, device=CPU)
+    offsets = torch.full((), int(tensor.storage_offset()) + values.seed * _SEED_STEP, device=CPU)
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         offsets = offsets.unsqueeze(-1) + torch.arange(size, device=CPU) * stride
     stand_ins = _scaled(_noise().take(offsets % _PERIOD), values.range, tensor.dtype)
