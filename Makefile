@@ -64,6 +64,7 @@ conformance: conformance-one-device conformance-memory $(XLA_VENV)/.tools
 
 conformance-one-device: $(VENV)/.tools
 	$(BIN)/python conformance/one_device.py
+	$(BIN)/python -m conformance.hollow
 
 record-cuda: $(CUDA_VENV)/.tools
 	$(CUDA_VENV)/bin/python -m conformance.mixes.record cuda
@@ -107,8 +108,9 @@ pretrained: $(VENV)/.tools
 
 .PHONY: bench stress fuzz
 
-bench: $(VENV)/.product $(FIELD_CHECK)/.ready
+bench: $(VENV)/.tools $(FIELD_CHECK)/.ready
 	$(BIN)/python benchmarks/simulator.py
+	$(BIN)/python benchmarks/hollow.py
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/check.py

@@ -103,6 +103,18 @@ def defaults_of(overload: Any) -> tuple[tuple[str, Any], ...]:
     )
 
 
+def has_cpu_kernel(overload: Any) -> bool:
+    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), "CPU"))
+
+
+def has_meta_kernel(overload: Any) -> bool:
+    return any(map(overload.has_kernel_for_dispatch_key, (_Key.Meta, *_COMPOSITE_KEYS)))
+
+
+def returns_anything(overload: Any) -> bool:
+    return bool(overload._schema.returns)
+
+
 def returns_tensors(overload: Any) -> bool:
     return any("Tensor" in str(result.type) for result in overload._schema.returns)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchstray.compat.backing import untyped_storage
 from torchstray.devices.hollow.layouts import map_tensors
+from torchstray.devices.hollow.operators import Traits, names
 from torchstray.devices.operator_hook import OperatorCall
 from torchstray.state.tags import CPU
 from torchstray.state.values import values_in
@@ -24,40 +25,11 @@ _ABOUT_FLOATS = re.compile(
     r"|positive-definite|singular|converge|without overflow"
 )
 # Their kernels check their arguments well enough to be safe with operands that have one element each.
-_TRIED_SMALL = frozenset(
-    [
-        "mm",
-        "addmm",
-        "bmm",
-        "baddbmm",
-        "addbmm",
-        "mv",
-        "addmv",
-        "dot",
-        "convolution",
-        "native_layer_norm",
-        "native_batch_norm",
-        "embedding",
-        "index",
-        "index_put",
-        "index_select",
-        "index_add",
-        "index_copy",
-        "gather",
-        "scatter",
-        "scatter_add",
-        "masked_scatter",
-        "nll_loss_forward",
-        "nll_loss2d_forward",
-        "binary_cross_entropy",
-        "_softmax",
-        "_log_softmax",
-        "mean",
-        "var",
-        "std",
-        "linalg_vector_norm",
-        "grid_sampler_2d",
-    ]
+_TRIED_SMALL = names(
+    "mm addmm bmm baddbmm addbmm mv addmv dot convolution native_layer_norm native_batch_norm embedding "
+    "index index_put index_select index_add index_copy gather scatter scatter_add masked_scatter "
+    "nll_loss_forward nll_loss2d_forward binary_cross_entropy _softmax _log_softmax mean var std "
+    "linalg_vector_norm grid_sampler_2d mse_loss_backward smooth_l1_loss_backward huber_loss_backward"
 )
 _SIZES = frozenset({"normalized_shape", "groups"})
 
@@ -81,15 +53,15 @@ class DtypeChecks:
     def __init__(self) -> None:
         self._accepted: set[Hashable] = set()
 
-    def check(self, name: str, call: OperatorCall, names: tuple[str, ...]) -> None:
-        """`names` are those of the operator's arguments."""
-        if name not in _TRIED_SMALL:
+    def check(self, call: OperatorCall, traits: Traits) -> None:
+        if traits.name not in _TRIED_SMALL:
             return
         key = (call.operator, call.kwargs.get("dtype"), *[tensor.dtype for tensor in call.inputs])
         if key in self._accepted:
             return
         args, kwargs = map_tensors(_one_element, call.args, call.kwargs)
-        args = [_ones(value) if each in _SIZES else value for each, value in zip(names, args, strict=False)]
+        named = zip(traits.arguments, args, strict=False)
+        args = [_ones(value) if name in _SIZES else value for name, value in named]
         try:
             call.operator(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:

@@ -12,19 +12,26 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import backing_storages, dense_storage, storage_dict
-from torchstray.compat.operators import OperatorMode, describe, dispatch_mode_entered, is_faking
+from torchstray.compat.operators import (
+    OperatorMode,
+    describe,
+    dispatch_mode_entered,
+    has_meta_kernel,
+    is_faking,
+)
+from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.hollow.checks import DtypeChecks, has_bad_index, may_come_from_stand_ins
 from torchstray.devices.hollow.layouts import Layouts, Results, map_tensors
 from torchstray.devices.hollow.operators import Traits, traits_of
-from torchstray.devices.hollow.pages import LARGE
+from torchstray.devices.hollow.pages import LARGE, new_seed
 from torchstray.devices.hollow.reading import StandInReads
 from torchstray.devices.hollow.skipping import skip
-from torchstray.devices.hollow.special_cases import MOST_MADE_UP, SPECIAL_CASES
+from torchstray.devices.hollow.special_cases import MOST_MADE_UP, SPECIAL_CASES, as_dense_product
 from torchstray.devices.hollow.stand_ins import readable
 from torchstray.devices.operator_hook import OperatorCall, OperatorHook, Proceed, Stage
 from torchstray.devices.placement import tensors_in
 from torchstray.state.tags import CPU
-from torchstray.state.values import STAND_IN, Hollow, set_values, values_in
+from torchstray.state.values import STAND_IN, Hollow, hollow_of, set_values, values_in
 
 _MOST_REAL_FLOATS = 2**21
 _MOST_REAL_INTEGERS = 2**24
@@ -32,6 +39,8 @@ _MOST_READ = 2**26
 """Elements of one real operand, such as a data set whose mean is taken."""
 _REAL_BYTES = 384 * 2**20
 """For all the large results that have real values."""
+_MOST_BYTES_RUN = 2**30
+"""Of the operands of an operator that cannot be skipped."""
 _CHARGE = "_torchstray_real_bytes"
 
 
@@ -68,9 +77,23 @@ class HollowHook(OperatorHook):
             return self._run_in_parts(call)
         storages = [dense_storage(tensor) for tensor in call.inputs]
         if None in storages or not _makes_dense_tensors(call.kwargs):
-            return _run_as_it_is(call)
-        marks = [] if traits.ignores_values else [values_in(storage) for storage in storages]  # type: ignore[arg-type]
-        if not any(marks):
+            dense = as_dense_product(call, traits)
+            return self.run(dense, proceed) if dense else _run_as_it_is(call, traits)
+        if traits.may_need_gpu:
+            return self._run_or_skip(call, traits, storages)
+        return self._run_dense(call, traits, storages)
+
+    def _run_or_skip(self, call: OperatorCall, traits: Traits, storages: Sequence[Any]) -> Any:
+        """An operator that cannot run here still has results if it has a fake kernel."""
+        try:
+            return self._run_dense(call, traits, storages)
+        except (NotImplementedError, NotSimulatedError):
+            if call.device is CPU or (results := self._results_of(call, traits)) is None:
+                raise
+            return skip(call, traits, results)
+
+    def _run_dense(self, call: OperatorCall, traits: Traits, storages: Sequence[Any]) -> Any:
+        if traits.ignores_values or not any(map(values_in, storages)):
             return self._run_on_real_values(call, traits)
         if traits.name == "_local_scalar_dense":
             self._reads.note()
@@ -118,7 +141,10 @@ class HollowHook(OperatorHook):
         results = self._results_of(call, traits)
         if results is None:
             is_composite = not is_small and not traits.has_dynamic_shape and describe(call.operator).composite
-            return self._run_in_parts(call) if is_composite else self._compute(call, traits, targets)
+            if is_composite:
+                return self._run_in_parts(call)
+            _refuse_if_too_large(call, traits)
+            return self._compute(call, traits, targets)
         if is_small and (results.largest is None or results.largest.elements < LARGE):
             return self._compute(call, traits, targets)
         return self._skip(call, traits, results)
@@ -147,10 +173,9 @@ class HollowHook(OperatorHook):
         return result
 
     def _skip(self, call: OperatorCall, traits: Traits, results: Results) -> Any:
-        if not call.in_backward:
-            self._dtypes.check(traits.name, call, traits.arguments)
-            if has_bad_index(traits.name, call):
-                call.operator(*call.args, **call.kwargs)  # It raises the real error.
+        self._dtypes.check(call, traits)
+        if has_bad_index(traits.name, call):
+            call.operator(*call.args, **call.kwargs)  # It raises the real error.
         return skip(call, traits, results)
 
     def _results_of(self, call: OperatorCall, traits: Traits) -> Results | None:
@@ -185,12 +210,25 @@ def _makes_dense_tensors(kwargs: Mapping[str, Any]) -> bool:
     )
 
 
-def _run_as_it_is(call: OperatorCall) -> Any:
+def _refuse_if_too_large(call: OperatorCall, traits: Traits) -> None:
+    """Running it for real could take all of this machine's memory."""
+    size = sum(tensor.nbytes for tensor in call.inputs)
+    if size > _MOST_BYTES_RUN and (traits.has_dynamic_shape or not has_meta_kernel(call.operator)):
+        raise NotSimulatedError.for_lack_of(
+            f"{call.operator} on {size / 2**30:.0f} GiB in a dry run, for want of its results' shapes. "
+            "Use a smaller batch, or give the operator a kernel with `torch.library.register_fake`"
+        )
+
+
+def _run_as_it_is(call: OperatorCall, traits: Traits) -> Any:
     """For sparse, nested and meta tensors. A hollow operand then reads as zeros."""
     result = call.operator(*call.args, **call.kwargs)
     if any(values_in(storage) for tensor in call.inputs for storage in backing_storages(tensor)):
         for tensor in tensors_in((result,)):
             _mark_as_stand_in(tensor)
+        for target in traits.targets_of(call):
+            if hollow := hollow_of(target):
+                set_values(backing_storages(target)[0], Hollow(hollow.range, new_seed()))
     return result
 
 

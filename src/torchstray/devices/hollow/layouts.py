@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import untyped_storage
+from torchstray.compat.operators import returns_anything
 from torchstray.devices.hollow.pages import Layout
 from torchstray.devices.operator_hook import OperatorCall
 from torchstray.devices.placement import tensors_in
 
 _MOST_KEPT = 20_000
 _META = torch.device("meta")
+_CONVOLUTION_INPUT = {torch.ops.aten.convolution.default: 0, torch.ops.aten.convolution_backward.default: 1}
+"""Its position among the arguments. The weight comes next."""
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,10 +112,31 @@ def _run_on_meta(call: OperatorCall) -> Results | None:
         return made[-1] if position is None else Operand(position, made[-1])
 
     try:
-        structure = _mapped(described, call.operator(*args, **kwargs))
+        structure = _mapped(described, _meta_results(call.operator, args, kwargs))
+    except NotImplementedError:  # An operator that only writes, as a fused optimizer does, needs no kernel.
+        return None if returns_anything(call.operator) else Results(None, None)
     except Exception:  # The real kernel then runs, and raises the real error if there is one.
         return None
     return Results(structure, max(made, key=lambda layout: layout.elements, default=None))
+
+
+def _meta_results(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Unlike its meta kernel, a convolution puts channels last if its input or its weight has them so."""
+    results = operator(*args, **kwargs)
+    if (position := _CONVOLUTION_INPUT.get(operator)) is None:
+        return results
+    rank = args[position].dim()
+    form = _CHANNELS_LAST.get(rank)
+    if not form or not any(
+        each.is_contiguous(memory_format=form) and not each.is_contiguous()
+        for each in args[position : position + 2]
+    ):
+        return results
+
+    def laid_out(result: Tensor | None) -> Tensor | None:
+        return result if result is None or result.dim() != rank else result.contiguous(memory_format=form)
+
+    return laid_out(results) if isinstance(results, Tensor) else tuple(map(laid_out, results))
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

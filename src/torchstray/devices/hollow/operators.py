@@ -7,24 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstray.compat.operators import defaults_of, describe, returns_tensors, takes_functions
+from torchstray.compat.operators import (
+    defaults_of,
+    describe,
+    has_cpu_kernel,
+    returns_tensors,
+    takes_functions,
+)
 from torchstray.devices.operator_hook import OperatorCall
 from torchstray.devices.placement import tensors_in
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_PASSING_NAMESPACES = _names("profiler prim c10d _c10d_functional _c10d_functional_autograd")
-_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk set")
-_READ_INTO_PYTHON = _names("_local_scalar_dense equal allclose _nested_tensor_from_mask_left_aligned")
-_CHECKS = _names("_assert_async _linalg_check_errors")
-_UNFILLED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-_RANDOM_FACTORIES = _names("rand randn rand_like randn_like normal")
-_OVERWRITING = _names("copy fill zero uniform normal random bernoulli exponential")
-_GATHERING = _names("index index_select gather take embedding")
-_HEAVY = _names(
+_PASSING_NAMESPACES = names("profiler prim c10d _c10d_functional _c10d_functional_autograd")
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk set")
+_READ_INTO_PYTHON = names("_local_scalar_dense equal allclose _nested_tensor_from_mask_left_aligned")
+_CHECKS = names("_assert_async _linalg_check_errors")
+_UNFILLED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_RANDOM_FACTORIES = names("rand randn rand_like randn_like normal")
+_OVERWRITING = names("copy fill zero uniform normal random bernoulli exponential")
+_GATHERING = names("index index_select gather take embedding")
+_HEAVY = names(
     "mm addmm bmm baddbmm addbmm mv addmv convolution convolution_backward embedding _embedding_bag "
     "_cdist_forward _euclidean_dist _trilinear mkldnn_rnn_layer mkldnn_rnn_layer_backward"
 )
@@ -36,12 +42,12 @@ _HEAVY_PREFIXES = (
     "_native_multi_head",
     "_fft_",
 )
-_UNTAGGED_POINTWISE = _names("masked_fill floor_divide gelu softplus hardtanh leaky_relu elu rsub where")
-_KEEPING_SIZE = _names(
+_UNTAGGED_POINTWISE = names("masked_fill floor_divide gelu softplus hardtanh leaky_relu elu rsub where")
+_KEEPING_SIZE = names(
     "_local_scalar_dense _to_copy clone sum mean max min amax amin argmax argmin any all cumsum sort topk "
     "var std linalg_vector_norm _softmax _log_softmax native_layer_norm"
 )
-_PARTIAL = _names("log log2 log10 log1p sqrt rsqrt pow div reciprocal acos asin atanh exp logit xlogy")
+_PARTIAL = names("log log2 log10 log1p sqrt rsqrt pow div reciprocal acos asin atanh exp logit xlogy")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +75,8 @@ class Traits:
     is_partial: bool = False
     """Whether some finite arguments give NaN or infinity."""
     has_dynamic_shape: bool = False
+    may_need_gpu: bool = False
+    """Whether it has no CPU kernel, or is a library's, whose kernel may launch Triton."""
 
     def values_of(self, call: OperatorCall) -> dict[str, Any]:
         """The call's arguments by name."""
@@ -93,12 +101,13 @@ def traits_of(operator: Any) -> Traits:
     is_view = operator.is_view or name in _UNDECLARED_VIEWS
     changes_layout = torch.Tag.inplace_view in operator.tags and name != "resize"
     is_query = not (written or returns_tensors(operator) or name in _READ_INTO_PYTHON | _CHECKS)
+    passes = is_view or changes_layout or is_query or described.namespace in _PASSING_NAMESPACES
     return Traits(
         name,
         tuple(formal.name for formal in described.formals),
         defaults_of(operator),
         written,
-        passes=is_view or changes_layout or is_query or described.namespace in _PASSING_NAMESPACES,
+        passes=passes,
         is_pointwise=name != "clone"
         and (torch.Tag.pointwise in operator.tags or name in _UNTAGGED_POINTWISE),
         keeps_size=name in _KEEPING_SIZE or (name in _OVERWRITING and bool(written)),
@@ -109,5 +118,6 @@ def traits_of(operator: Any) -> Traits:
         leaves_unfilled=name in _UNFILLED,
         is_random_factory=name in _RANDOM_FACTORIES,
         is_partial=name in _PARTIAL or name.startswith("linalg_"),
+        may_need_gpu=not passes and (described.namespace != "aten" or not has_cpu_kernel(operator)),
         has_dynamic_shape=torch.Tag.dynamic_output_shape in operator.tags,
     )

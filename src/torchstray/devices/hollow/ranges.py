@@ -173,7 +173,7 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 RULES: dict[str, Rule] = {
     **_each("zeros zeros_like new_zeros zero empty empty_like empty_strided new_empty", _always(ZERO)),
     **_each("ones ones_like new_ones", _always(ONE)),
-    **_each("rand rand_like bernoulli eye", _always(UNIT)),
+    **_each("rand rand_like bernoulli eye multilabel_margin_loss_forward", _always(UNIT)),
     **_each("full full_like new_full fill", _among("fill_value", "value")),
     **_each("randn randn_like normal", _normal),
     **_each("randint randint_like random", _integers),

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstray.devices.hollow.layouts import dense_layout
+from torchstray.compat.backing import dense_storage
+from torchstray.devices.hollow.layouts import dense_layout, map_tensors
+from torchstray.devices.hollow.operators import Traits
 from torchstray.devices.hollow.pages import LARGE
-from torchstray.devices.hollow.ranges import range_of
+from torchstray.devices.hollow.ranges import UNIT, range_of
 from torchstray.devices.hollow.stand_ins import made_up_in, readable
 from torchstray.devices.operator_hook import OperatorCall
 from torchstray.devices.placement import tensors_in
@@ -19,6 +21,7 @@ from torchstray.state.values import Range, has_real_values
 MOST_MADE_UP = 64 * LARGE
 """The most stand-ins that are made for one operand, where the real kernel has to run."""
 _MOST_BOXES = 2000
+_PRODUCTS = ("mm", "addmm", "_sparse_addmm", "mv", "bmm")
 _MASKS = (torch.bool, torch.uint8)
 
 Run = Callable[[OperatorCall], Any]
@@ -33,6 +36,12 @@ def _gives(value: object) -> SpecialCase:
 def _is_all_true(call: OperatorCall, run: Run) -> Tensor:
     """Distributions check their arguments with it."""
     return made_up_in(dense_layout(torch.bool, ()), Range(1, 1))
+
+
+def _are_equal(call: OperatorCall, run: Run) -> Any:
+    """In doubt yes, since it is most often asserted. Torch's C++ reads a lone bool with `equal`."""
+    first, second = call.args[:2]
+    return run(call) if first.dtype is torch.bool and first.numel() == 1 else first.shape == second.shape
 
 
 def _equal_elements(call: OperatorCall, run: Run) -> Any:
@@ -91,13 +100,36 @@ def _suppress_boxes(call: OperatorCall, run: Run) -> Any:
     return run(replace(call, args=(boxes, scores, *call.args[2:]), inputs=(boxes, scores), device=CPU))
 
 
+def as_dense_product(call: OperatorCall, traits: Traits) -> OperatorCall | None:
+    """For a product of a sparse matrix and a large dense one: the same call on dense stand-ins."""
+    if traits.name not in _PRODUCTS or call.kwargs.get("out") is not None:
+        return None
+    sparse = [each for each in call.inputs if each.is_sparse or each.layout is torch.sparse_csr]
+    others = [each for each in call.inputs if dense_storage(each) is not None]
+    if (
+        len(sparse) != 1
+        or len(others) != len(call.inputs) - 1
+        or all(each.numel() < LARGE for each in others)
+    ):
+        return None
+
+    def dense(tensor: Tensor) -> Tensor:
+        if tensor.layout is torch.strided:
+            return tensor
+        return made_up_in(dense_layout(tensor.dtype, ()), UNIT).expand(tensor.shape)
+
+    args, kwargs = map_tensors(dense, call.args, call.kwargs)
+    return replace(call, args=args, kwargs=kwargs, inputs=tensors_in(args))
+
+
 SPECIAL_CASES: dict[str, SpecialCase] = {
     "_is_all_true": _is_all_true,
     "_assert_async": _gives(None),
     "_linalg_check_errors": _gives(None),
     # Otherwise a TransformerEncoder would go on with nested tensors, which cannot be hollow.
     "_nested_tensor_from_mask_left_aligned": _gives(False),
-    **dict.fromkeys(("equal", "allclose"), lambda call, run: call.args[0].shape == call.args[1].shape),
+    "equal": _are_equal,
+    "allclose": _are_equal,
     "eq": _equal_elements,
     "nonzero": _nonzero,
     "index": _index,
