@@ -51,3 +51,23 @@ def as_marked(run):
         return findings
 
     return as_marked
+
+
+def pasted(source, finding):
+    """The source, with the finding's help put where its comment says. Without one it replaces the line."""
+    lines, first_line = source.splitlines(), PRELUDE.count("\n") + 1
+    imports, last = re.fullmatch(r"((?:import \w+\n)*)(.*)", finding.help, re.DOTALL).groups()
+    code, where = re.sub(r"  # .*", "", last), last.partition("\n")[0].partition("  # ")[2]
+    elsewhere = re.search(r" at \S+:(\d+)", where)
+    index = (int(elsewhere[1]) if elsewhere else finding.line) - first_line
+    indent = re.match(" *", lines[index])[0] + "    " * where.startswith("first in the loop")
+    if where.startswith(("after", "before", "first in", "once it is filled")):
+        lines.insert(index + (not where.startswith("before")), textwrap.indent(code, indent))
+    elif where.startswith("where it is used"):
+        index = finding.used_at.line - first_line
+        lines[index] = lines[index].replace(finding.path, code)
+    elif finding.rule == "default-device-tensor" and code.startswith("torch."):
+        lines[index] = re.sub(rf"{code.partition('(')[0]}\((\(.*?\)|.)*?\)", code, lines[index], count=1)
+    else:
+        lines[index] = textwrap.indent(code, indent)
+    return imports + "\n".join(lines)

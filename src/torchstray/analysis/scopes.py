@@ -105,7 +105,7 @@ class Scope:
         """What a local variable was last given, and the scope at that line, where its value is not known."""
         before = replace(self.location, line=self.location.line - 1)
         site = binding_of(name, before) if name in self.local_names else None
-        if site is None or (value := _assigned(statement_at(site), name)) is None:
+        if site is None or (value := assigned_to(name, statement_at(site))) is None:
             return None
         others = {key: held for key, held in self.variables.items() if key != name}
         return value, replace(self, location=site, variables=others)
@@ -132,7 +132,7 @@ def is_a(value: object, kind: Any) -> bool:
     return issubclass(type(value), kind)
 
 
-def _assigned(statement: ast.stmt | None, name: str) -> ast.expr | None:
+def assigned_to(name: str, statement: ast.stmt | None) -> ast.expr | None:
     """The expression that the variable's value is, or is a part of."""
     match statement:
         case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):

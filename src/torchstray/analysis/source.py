@@ -107,6 +107,23 @@ def outer_binding(name: str, location: Location) -> Location | None:
     return next((Location(location.file, line) for scope in scopes for line in _bindings(scope, name)), None)
 
 
+def only_global_binding(name: str, location: Location) -> Location | None:
+    """The line that assigns a global which the function at `location` reads, if no other line does."""
+    tree, functions = tree_of(location.file), [e for e in enclosing(location) if isinstance(e, Function)]
+    parts = (node for function in functions for node in ast.walk(function.args))
+    if tree is None or name in (getattr(node, "arg", None) for node in parts):
+        return None
+    lines = [line for scope in (*functions, tree) for line in _bindings(scope, name)]
+    bound = Location(location.file, lines[0]) if len(lines) == 1 else None
+    return bound if functions and function_at(bound) is None else None
+
+
+def mentions(text: str, file: str) -> bool:
+    """Whether the file has this string as a literal."""
+    tree = tree_of(file)
+    return any(getattr(node, "value", None) == text for node in (ast.walk(tree) if tree else ()))
+
+
 def defaulted_arguments(location: Location) -> list[str]:
     """The arguments of the function at `location` whose default is more than a literal such as `None`."""
     function = function_at(location)

@@ -69,6 +69,12 @@ def user_location(stack: Iterable[FrameType] | None = None) -> Location | None:
     return _users(map(location_of, frames() if stack is None else stack))
 
 
+def user_frame(stack: list[FrameType]) -> FrameType | None:
+    """The frame that is at `user_location`."""
+    here = user_location(stack)
+    return next((frame for frame in stack if location_of(frame) == here), None)
+
+
 def raised_at(error: BaseException) -> Location | None:
     """The user's innermost line in the traceback. The frames may have run on since, as in a `finally`."""
     lines = [Location(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]

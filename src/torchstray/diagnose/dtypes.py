@@ -2,7 +2,7 @@
 
 import ast
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.scopes import Scope, failing_node, is_a, node_that_made
 from torchstray.analysis.source import calls_in, function_at, own_nodes, statement_at
-from torchstray.analysis.stack import location_of, receivers, user_location
+from torchstray.analysis.spelling import models_at
+from torchstray.analysis.stack import receivers, user_frame, user_location
 from torchstray.analysis.strays import stray_around
 from torchstray.analysis.tracing import lines_behind, scope_at
 from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Failure
 from torchstray.diagnose.findings import finding_at, finding_for, first_line
+from torchstray.diagnose.operands import converted_at_use
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule, remedies
@@ -75,8 +77,9 @@ class _Clash:
             for reference in (each for each in held if each.attribute.key in read):
                 return self._blame_held(reference)
             if call := next(filter(_keeps_default_dtype, calls_in(statement)), None):
-                return self._at(location, "a tensor", call)
-        return self._at(site_of(self.odd), "a tensor", node_that_made(self.odd))
+                is_widened = remedies.called_name(call) in _WIDENING
+                return (is_widened and self._at_use()) or self._at(location, "a tensor", call)
+        return self._at_use() or self._at(site_of(self.odd), "a tensor", node_that_made(self.odd))
 
     def blame_layer(self, models: list[ModelIndex], live_objects: LiveObjects) -> Finding:
         """For a layer that the cast did not reach, and that gets the results of those that it did."""
@@ -90,6 +93,12 @@ class _Clash:
             c for c in calls_in(statement_at(location)) if remedies.called_name(c) == type(layer).__name__
         ]
         return self._at(location, f"a {type(layer).__name__}", calls[0] if calls else None)
+
+    def _at_use(self) -> Finding | None:
+        """For a tensor that is computed in float32 on purpose, and so should be cast as late as can be."""
+        here = self.evidence["used_at"]
+        remedy = converted_at_use(self.stack, self.odd, f"to({self._dtype_code(here)})")
+        return replace(self._at(here, "a tensor", None), help=remedy) if remedy else None
 
     def _is_alike(self, tensor: Tensor) -> bool:
         return tensor.dtype == self.odd.dtype
@@ -130,8 +139,12 @@ class _Clash:
         if function and function.name != "__init__" and _has_weights(self.model, function):
             return "next(self.parameters()).dtype"
         variables = {**scope.globals, **scope.variables} if scope else {}
-        names = (name for name, value in variables.items() if value is self.wanted)
-        return next(names, str(self.wanted))
+        names = [name for name, value in variables.items() if value is self.wanted]
+        models = models_at(replace(scope, location=location)) if scope and location else ()
+        weights = (
+            f"next({code}.parameters()).dtype" for code, weight in models if weight.dtype == self.wanted
+        )
+        return names[0] if names else next(weights, str(self.wanted))
 
 
 def _has_weights(model: ModelIndex, method: ast.AST) -> bool:
@@ -155,7 +168,7 @@ def _keeps_default_dtype(call: ast.Call) -> bool:
 def _not_autocast(operands: list[Tensor], stack: list[FrameType], evidence: dict[str, Any]) -> Finding | None:
     """No model was cast, so the 16 bits came from autocast, and this call is one that it leaves alone."""
     here = evidence["used_at"]
-    frame, statement = next((each for each in stack if location_of(each) == here), None), statement_at(here)
+    frame, statement = user_frame(stack), statement_at(here)
     if frame is None or statement is None:
         return None
     first = operands[0].dtype

@@ -18,7 +18,7 @@ from torchstray.rules.wording import CARRIES, DERIVED, TRAINABLE_BUFFER
 NOT_SAVED = "is not registered, so `state_dict()` does not save it"
 NOT_SWITCHED = "is not a child, so `eval()` does not switch it off"
 
-_MOVED_INPUT = re.compile(r"(.+) = \1\.to\(.*\)  # (after this line|first in the loop)")
+_MOVED_INPUT = re.compile(r"(.+) = .*\.to\(.*  # (after this line|first in the loop)")
 _MOST_JOINED = 8
 _ONE_A_LINE = frozenset({Rule.BYPASSED_TO, Rule.STALE_OPTIMIZER, Rule.MODULE_IN_FORWARD})
 

@@ -4,7 +4,7 @@ import ast
 import copy
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _MOST_QUOTED = 200
 _NEEDS_IMPORT = re.compile(r"(?<![\w.])(copy|torchstray)\.(?=\w+\()")
@@ -21,6 +21,14 @@ def move_at_use(name: str, device: str, *, is_tensor: bool) -> str:
     """For a global, a default argument or anything else that no module holds."""
     moved = f"{name}.to({device})" if is_tensor else f"torchstray.move({name}, {device})"
     return f"{moved}  # where it is used, or register it in a module"
+
+
+def each_moved(name: str, kind: type, device: str) -> str:
+    """A copy of a dict, a list or a tuple, with its tensors on the device."""
+    if issubclass(kind, dict):
+        return f"{{key: value.to({device}) for key, value in {name}.items()}}"
+    items = f"each.to({device}) for each in {name}"
+    return f"tuple({items})" if kind is tuple else f"[{items}]"
 
 
 def register_layer(variable: str) -> str:
@@ -70,10 +78,13 @@ def with_device(call: ast.Call, device: str) -> str:
     is_drawn_by_generator = any(each.arg == "generator" for each in call.keywords)
     if _TAKES_NO_DEVICE.match(name) or is_drawn_by_generator:
         return f"{quoted(call)}.to({device})"
-    call = copy.copy(call)
-    call.keywords = [each for each in call.keywords if each.arg != "device"]
-    call.keywords.append(ast.keyword("device", ast.Name(device)))
-    return quoted(call, f"{ast.unparse(call.func)}(..., device={device})")
+    return with_keyword(call, "device", device)
+
+
+def with_keyword(call: ast.Call, name: str, value: str) -> str:
+    """The call, with this keyword argument added or replaced."""
+    keywords = [*(each for each in call.keywords if each.arg != name), ast.keyword(name, ast.Name(value))]
+    return quoted(ast.Call(call.func, call.args, keywords), f"{ast.unparse(call.func)}(..., {name}={value})")
 
 
 def keep_result(name: str, call: ast.Call, scopes: Sequence[ast.AST], *, is_parameter: bool) -> str:
@@ -101,8 +112,15 @@ def keep_result(name: str, call: ast.Call, scopes: Sequence[ast.AST], *, is_para
 
 def edited(statement: ast.stmt, node: ast.AST, code: str) -> str:
     """The statement with `code` in place of one of its expressions. Of a compound one, the first line."""
-    changed = copy.deepcopy(statement, {id(node): ast.Name(code)})
-    return ast.unparse(changed).partition("\n")[0] if hasattr(changed, "body") else quoted(changed, code)
+    return all_edited(statement, {node: code})
+
+
+def all_edited(statement: ast.stmt, edits: Mapping[ast.AST, str]) -> str:
+    """The same for several of its expressions."""
+    changed = copy.deepcopy(statement, {id(node): ast.Name(code) for node, code in edits.items()})
+    if hasattr(changed, "body"):
+        return ast.unparse(changed).partition("\n")[0]
+    return quoted(changed, ", ".join(edits.values()))
 
 
 def then(node: ast.expr, method_call: str) -> str:

@@ -1,9 +1,10 @@
 """Each program has one fault. It gets one error, on the marked line, and pasting the help removes it."""
 
-import re
 import textwrap
 
 import pytest
+
+from tests.inline_programs import pasted
 
 SET_UP = """\
 import io
@@ -122,23 +123,6 @@ PROGRAMS = {
 }
 
 
-def pasted(source, finding, first_line):
-    """The source, with the help put where its comment says. `first_line` is the source's own, in the file."""
-    lines = source.splitlines()
-    imports, last = re.fullmatch(r"((?:import \w+\n)*)(.*)", finding.help, re.DOTALL).groups()
-    code, where = re.sub(r"  # .*", "", last), last.partition("\n")[0].partition("  # ")[2]
-    elsewhere = re.search(r"after .* at \S+:(\d+)", where)
-    index = (int(elsewhere[1]) if elsewhere else finding.line) - first_line
-    indent = re.match(" *", lines[index])[0] + "    " * (where == "first in the loop")
-    if where:
-        lines.insert(index + 1, textwrap.indent(code, indent))
-    elif finding.rule == "default-device-tensor":
-        lines[index] = re.sub(rf"{code.partition('(')[0]}\(.*?\)", code, lines[index])
-    else:
-        lines[index] = indent + code
-    return imports + "\n".join(lines)
-
-
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_help_removes_the_fault(name, run, tmp_path):
     source = SET_UP + textwrap.dedent(PROGRAMS[name])
@@ -146,7 +130,7 @@ def test_help_removes_the_fault(name, run, tmp_path):
     (finding,) = run(source, gpus=gpus).report.at_least("warning")
     lines = (tmp_path / "train.py").read_text().splitlines()
     assert lines[finding.line - 1].endswith("# <-"), finding
-    mended = run(pasted(source, finding, lines.index("import io") + 1), gpus=gpus)
+    mended = run(pasted(source, finding), gpus=gpus)
     assert (mended.status, list(mended.report.at_least("warning"))) == (0, []), finding.help
 
 

@@ -15,6 +15,7 @@ from torchstray.devices.cuda import (
     random,
     runtime,
     streams,
+    wrappers,
 )
 from torchstray.devices.cuda.memory import api as memory
 from torchstray.devices.machine import Machine
@@ -22,7 +23,7 @@ from torchstray.devices.mixing.storage import checked_set
 
 
 def _patches(machine: Machine) -> Iterator[Patch]:
-    for area in (runtime, streams, memory, autocast, parallel, distributed, limits):
+    for area in (runtime, streams, memory, autocast, parallel, wrappers, distributed, limits):
         yield from area.patches()
     yield checked_set()
     yield from random.patches(machine)

@@ -21,7 +21,12 @@ from torchstray.diagnose.blame.gpus import blame_wrong_gpu
 from torchstray.diagnose.blame.held import blame_left_on_device, blame_models, blame_optimizers
 from torchstray.diagnose.blame.host import blame_missing_download
 from torchstray.diagnose.blame.inputs import blame_last_resort
-from torchstray.diagnose.blame.settings import blame_generator, with_setting
+from torchstray.diagnose.blame.settings import (
+    blame_generator,
+    blame_missing_argument,
+    blame_saved_gpu,
+    with_setting,
+)
 from torchstray.diagnose.blame.traces import blame_trace
 from torchstray.diagnose.blame.variables import blame_variables
 from torchstray.diagnose.containment import contained
@@ -40,7 +45,9 @@ _EXPLAINERS = (
     blame_optimizers,
     blame_models,
     blame_host_tensor,
+    blame_saved_gpu,
     blame_wrong_gpu,
+    blame_missing_argument,
     blame_creations,
     blame_variables,
     blame_outsiders,

@@ -53,7 +53,7 @@ def made_by_a_call(context: MismatchContext, creation: Creation) -> Finding:
             creation.site,
             rule=Rule.DEVICE_MISMATCH,
             message=f"a tensor is copied to {context.source}, and then meets tensors on {context.target}",
-            help=_not_downloaded(context, creation.site),
+            help=made_on_device(context, creation.site),
         )
     if (function := function_at(creation.site)) and is_memoised(function):
         return context.error(
@@ -72,16 +72,13 @@ def made_by_a_call(context: MismatchContext, creation: Creation) -> Finding:
     )
 
 
-def _not_downloaded(context: MismatchContext, site: Location | None) -> str:
-    """The line at `site` without its `.cpu()`, unless that is there for NumPy."""
-    statement = statement_at(site)
+def _download_in(statement: ast.stmt) -> tuple[ast.Call, str] | None:
+    """Its `x.cpu()` and the code for `x`, unless the copy is there for NumPy."""
     for call in calls_in(statement):
         match call:
-            case ast.Call(ast.Attribute(receiver, "cpu")) if statement and "numpy" not in ast.unparse(
-                statement
-            ):
-                return remedies.edited(statement, call, ast.unparse(receiver))
-    return made_on_device(context, site)
+            case ast.Call(ast.Attribute(receiver, "cpu")) if "numpy" not in ast.unparse(statement):
+                return call, ast.unparse(receiver)
+    return None
 
 
 def made_on_device(
@@ -91,14 +88,17 @@ def made_on_device(
     statement, device = statement_at(site), context.device_code(site)
     if statement is None:
         return f"tensor = tensor.to({device})"
+    if download := _download_in(statement):
+        return remedies.edited(statement, *download)
     made = [
         node_that_made(each.tensor) for each in context.mismatch.misplaced if site_of(each.tensor) == site
     ]
-    calls = calls_in(ast.Expr(made[0]) if made and made[0] else statement)
+    is_tuple = isinstance(getattr(statement, "value", None), ast.Tuple)  # Such as an LSTM's two states.
+    calls = calls_in(ast.Expr(made[0]) if made and made[0] and not is_tuple else statement)
     factories = [call for call in calls if remedies.called_name(call) == operation and call.args]
     if factories:
-        call = remedies.with_device(factories[0], device)
-        return remedies.edited(statement, factories[0], call) if whole else call
+        edits: dict[ast.AST, str] = {call: remedies.with_device(call, device) for call in factories}
+        return remedies.all_edited(statement, edits) if whole or len(edits) > 1 else edits[factories[0]]
     node = next(filter(None, made), None) or getattr(statement, "value", None)
     if node is None:
         return f"tensor = tensor.to({device})"

@@ -30,6 +30,8 @@ class MismatchContext:
     def __init__(
         self, mismatch: Mismatch, stack: list[FrameType], live_objects: LiveObjects, moves: MoveWatch
     ) -> None:
+        self.original = mismatch
+        """As the device saw it. Of two GPUs, `mismatch` takes the lower for the wrong one."""
         self.mismatch = mismatch = _lowest_gpu_is_wrong(mismatch)
         self.stack = stack
         self.live_objects = live_objects

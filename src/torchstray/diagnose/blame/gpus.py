@@ -3,10 +3,14 @@
 import ast
 from collections.abc import Iterator
 
+from torch import nn
+
+from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.source import calls_in
 from torchstray.analysis.tracing import lines_behind
 from torchstray.diagnose.blame.calls import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.diagnose.operands import converted_at_use
 from torchstray.report.finding import Finding
 from torchstray.rules import Rule, remedies
 from torchstray.rules.names import UPLOADS
@@ -19,24 +23,53 @@ _CURRENT_GPU = (
 
 def blame_wrong_gpu(context: MismatchContext) -> Iterator[Finding]:
     """Blame the call that chose the GPU, and not the one that first made the tensor on the CPU."""
-    if context.source.type != context.target.type:
-        return
+    if context.source.type == context.target.type and (
+        finding := _between_parts(context) or _chosen(context)
+    ):
+        context.close_all()
+        yield finding
+
+
+def _between_parts(context: MismatchContext) -> Finding | None:
+    """In a model that is spread over both GPUs, every choice is right, and a copy between them is missing."""
+    running = context.running_modules
+    devices = {device_of(each.value) for module in running[:1] for each in ModelIndex(module).registered}
+    if not {context.source, context.target} <= devices:
+        return None
+    given = context.original
+    tensor, wanted = given.misplaced[0].tensor, given.device
+    if isinstance(tensor, nn.Parameter):  # Data goes to the weights.
+        data = next(each for each in given.operands if each.device == given.device)
+        tensor, wanted = data.tensor, given.misplaced[0].device
+    remedy = converted_at_use(context.stack, tensor, f'to("{wanted}")')
+    return context.error(
+        context.used_at,
+        rule=Rule.DEVICE_MISMATCH,
+        message=f"a tensor on {device_of(tensor)} meets tensors on {wanted}",
+        detail=f"{type(running[0]).__name__} is spread over both GPUs, and nothing copies between them.",
+        help=remedy or f'tensor.to("{wanted}")',
+    )
+
+
+def _chosen(context: MismatchContext) -> Finding | None:
     for operand in context.mismatch.misplaced:
         lines = lines_behind(operand.tensor, context.stack, lambda each: device_of(each) == context.source)
         for location, statement in lines:
-            for call in filter(_chooses_device, calls_in(statement)):
-                context.close_all()
-                yield stale_device(context, location) or context.error(
+            if calls := list(filter(chooses_device, calls_in(statement))):
+                device = context.device_code(location)
+                # As in `x, y = x.cuda(), y.cuda()`.
+                calls = calls if isinstance(getattr(statement, "value", None), ast.Tuple) else calls[:1]
+                return stale_device(context, location) or context.error(
                     location,
                     rule=Rule.DEVICE_MISMATCH,
                     message=f"a tensor is put on {context.source}, but meets tensors on {context.target}",
-                    detail=_CURRENT_GPU if _names_no_index(call) else "",
-                    help=remedies.edited(statement, call, _redirected(call, context.device_code(location))),
+                    detail=_CURRENT_GPU if _names_no_index(calls[0]) else "",
+                    help=remedies.all_edited(statement, {call: redirected(call, device) for call in calls}),
                 )
-                return
+    return None
 
 
-def _chooses_device(node: ast.Call) -> bool:
+def chooses_device(node: ast.Call) -> bool:
     """Whether it names a device, other than by another tensor's."""
     given = _device_argument(node)
     if given is None:
@@ -59,7 +92,8 @@ def _names_no_index(call: ast.Call) -> bool:
     return given is None or getattr(given, "value", None) == "cuda"
 
 
-def _redirected(call: ast.Call, device: str) -> str:
+def redirected(call: ast.Call, device: str) -> str:
+    """A call that `chooses_device`, with another choice."""
     if (given := _device_argument(call)) is not None:
         return remedies.edited(ast.Expr(call), given, device)
     match call.func:

@@ -5,35 +5,81 @@ import ast
 from torch import Tensor
 
 from torchstray.analysis.history import history_of
-from torchstray.analysis.source import binding_of, outer_binding, own_nodes, statement_at
+from torchstray.analysis.scopes import assigned_to, is_a
+from torchstray.analysis.source import (
+    binding_of,
+    function_at,
+    mentions,
+    only_global_binding,
+    outer_binding,
+    own_nodes,
+    statement_at,
+)
 from torchstray.analysis.stack import is_installed
 from torchstray.diagnose.blame.calls import made_on_device, stale_device
 from torchstray.diagnose.blame.context import MismatchContext
-from torchstray.diagnose.findings import describe_change
+from torchstray.diagnose.findings import as_code, describe_change
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule, remedies
+from torchstray.state.reference import Reference
 from torchstray.state.tags import site_of
 
 _GIVE_OWN_TENSORS = ("state_dict", "parameters", "named_parameters", "buffers", "named_buffers")
 
 
 def unmoved_input(
-    context: MismatchContext, variable: str, path: str, here: Location, made_at: Location | None
+    context: MismatchContext, variable: str, reference: Reference, here: Location, made_at: Location | None
 ) -> Finding:
-    """For a tensor at `path`, which is a variable of the function at `here`, or an item of one."""
-    bound = binding_of(variable, here)
+    """For a tensor that is a variable of the function at `here`, or an item of one."""
+    path, bound = as_code(variable, reference.path), _binding_before_use(variable, here)
     statement, device = statement_at(bound), context.device_code(bound)
-    # The failing line itself may be what assigns it, as in `total = total + loss`.
-    if bound == here and not isinstance(statement, ast.For):
-        bound = binding_of(variable, Location(here.file, here.line - 1))
-        statement, device = statement_at(bound), context.device_code(bound)
-    if bound is None or (path != variable and _is_empty(statement)):
+    if bound is None or (reference.parent and _is_empty(assigned_to(variable, statement))):
         bound = made_at or here
         remedy = made_on_device(context, bound, _operation_at(context, bound))
+    elif isinstance(statement, ast.Assign) and (factory := _factory(statement, reference)):
+        remedy = remedies.edited(statement, factory, remedies.with_device(factory, device))
     else:
         where = "first in the loop" if isinstance(statement, ast.For) else "after this line"
-        remedy = f"{path} = {path}.to({device})  # {where}"
+        remedy = f"{_moved_items(variable, reference, device, here)}  # {where}"
     return _unmoved(context, path, bound, "Moving a model does not move its inputs and targets.", remedy)
+
+
+def _binding_before_use(variable: str, here: Location) -> Location | None:
+    """The line that gave the variable its value: one of this function's, or else a global's only one."""
+    bound = binding_of(variable, here)
+    # The failing line itself may be what assigns it, as in `total = total + loss`.
+    if bound == here and not isinstance(statement_at(bound), ast.For):
+        bound = binding_of(variable, Location(here.file, here.line - 1))
+    return bound or only_global_binding(variable, here)
+
+
+def _factory(statement: ast.Assign, reference: Reference) -> ast.Call | None:
+    """The call, in `x = torch.zeros(3)`. Made on the device, the tensor needs no copy and stays a leaf."""
+    call, creations = statement.value, history_of(reference.value).creations
+    if reference.parent or not isinstance(call, ast.Call) or not isinstance(statement.targets[0], ast.Name):
+        return None
+    made = ((each.operation, statement_at(each.site)) for each in creations)
+    is_factory = (remedies.called_name(call), statement) in made and ast.unparse(call.func).startswith(
+        "torch."
+    )
+    return call if is_factory else None
+
+
+def _moved_items(variable: str, reference: Reference, device: str, here: Location) -> str:
+    """Code that moves the tensor. In a container that is not read by name, its fellows would fail next."""
+    path, holder = as_code(variable, reference.path), reference.parent
+    if holder is None:
+        return f"{path} = {path}.to({device})"
+    items, name = holder.value, as_code(variable, holder.path)
+    is_read_by_name = type(reference.key) is str and mentions(reference.key, here.file)
+    values = dict.values(items) if is_a(items, dict) else items if type(items) in (list, tuple) else [None]
+    is_flat = all(is_a(each, Tensor) for each in values)
+    is_frozen = any(step.parent and is_a(step.parent.value, tuple) for step in holder.lineage())
+    if is_flat and not is_frozen and not is_read_by_name:
+        return f"{name} = {remedies.each_moved(name, type(items), device)}"
+    if is_frozen or is_a(items, tuple) or holder.parent:
+        return f"{variable} = torchstray.move({variable}, {device})"
+    return f"{path} = {path}.to({device})"
 
 
 def outside_alias(
@@ -56,10 +102,14 @@ def outside_alias(
     )
 
 
-def _is_empty(statement: ast.stmt | None) -> bool:
-    """Whether it assigns a container that later lines fill."""
-    value = getattr(statement, "value", None)
-    return value is not None and ast.unparse(value) in ("[]", "{}", "list()", "dict()")
+def _is_empty(value: ast.expr | None) -> bool:
+    """Whether it is a container that later lines fill."""
+    match value:
+        case ast.List(items) | ast.Dict(values=items):
+            return all(map(_is_empty, items))
+        case ast.Call(args=[] | [ast.Name("list")]):
+            return remedies.called_name(value) in ("list", "dict", "deque", "defaultdict", "OrderedDict")
+    return False
 
 
 def unmoved_attribute(
@@ -77,13 +127,24 @@ def unmoved_attribute(
         return _unmoved(context, path, made_at, detail, made_on_device(context, made_at))
     is_older = move and all(creation.moves < move.number for creation in history_of(tensor).creations)
     made = binding_of(holder or "", here)
-    site: Location | None
-    if move and move.site and is_older and not (made and made.line > move.site.line):
-        site, when = move.site, describe_change("move", move.site)
+    site = move.site if move and is_older and _is_between(move.site, made, here) else None
+    if site:
+        where = f"after {describe_change('move', site)}"
+    elif site := made or only_global_binding(holder or "", here):
+        where = f"after {describe_change('assignment', site)}"
+        if isinstance(statement_at(site), ast.For):
+            where = f"first in {describe_change('loop', site)}"
     else:
-        site, when = made, describe_change("assignment", made) if made else "it is filled"
-    remedy = f"{holder} = torchstray.move({holder}, {context.device_code(site)})  # after {when}"
+        site, where = here, f"before {describe_change('use', here)}"
+    remedy = f"{holder} = torchstray.move({holder}, {context.device_code(site)})  # {where}"
     return _unmoved(context, path, made_at, detail, remedy)
+
+
+def _is_between(line: Location | None, first: Location | None, last: Location) -> bool:
+    """Whether the three lines are in one function, and in this order."""
+    if line is None or first is None or line.file != last.file:
+        return False
+    return function_at(line) is function_at(last) and first.line <= line.line < last.line
 
 
 def _unmoved(context: MismatchContext, path: str, location: Location, detail: str, remedy: str) -> Finding:

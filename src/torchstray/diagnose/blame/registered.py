@@ -6,10 +6,11 @@ from torch import nn
 
 from torchstray.analysis.history import history_of
 from torchstray.analysis.model_index import ModelIndex
-from torchstray.analysis.source import calls_in, statement_at
+from torchstray.analysis.source import calls_in, function_at, statement_at
 from torchstray.analysis.stack import is_installed
 from torchstray.compat.storage import memory_of
 from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.diagnose.blame.gpus import chooses_device, redirected
 from torchstray.diagnose.blame.variables import blame_captured_layer, variable_for
 from torchstray.diagnose.findings import as_code, describe_change, finding_at
 from torchstray.report.finding import Finding, Location, Severity
@@ -33,7 +34,7 @@ def blame_registered(context: MismatchContext, model: ModelIndex, reference: Ref
     variable = variable_for(context, model.root) or "model"
     name = f"`{as_code(variable, part.path)}`" if part.path.isdigit() else f"`{part.path}`"
     name = name if part.parent else f"`{variable}` ({model.name})"
-    location, detail, remedy = _moved_away(context, reference, variable) or _not_moved(
+    location, detail, remedy = _moved_away(context, reference) or _not_moved(
         context, model, part, reference, variable
     )
     return context.error(
@@ -50,7 +51,7 @@ _Cause = tuple[Location | None, str, str]
 """The line to change, the detail and the help."""
 
 
-def _moved_away(context: MismatchContext, reference: Reference, variable: str) -> _Cause | None:
+def _moved_away(context: MismatchContext, reference: Reference) -> _Cause | None:
     """The move that took it off the device again, as for a snapshot or an export."""
     sites = (each.site for each in history_of(reference.value).creations[-1:] if each.operation == "cpu")
     site = next((site for site in sites if site and not is_installed(site.file)), None)
@@ -64,14 +65,23 @@ def _moved_away(context: MismatchContext, reference: Reference, variable: str) -
                     f"A module moves in place, so `{remedies.quoted(call)}` takes its weights off "
                     f"{context.target} for all that share them."
                 )
-                if isinstance(receiver, ast.Name | ast.Attribute) and _is_only_a_move(
-                    statement, call, receiver
-                ):
-                    remedy = f"{variable}.to({context.device_code(site)})  # once the work on the CPU is done"
-                else:
-                    remedy = remedies.edited(statement, receiver, f"copy.deepcopy({ast.unparse(receiver)})")
-                return site, detail, remedy
+                return site, detail, _keep_on_device(context, site, statement, receiver)
     return None
+
+
+def _keep_on_device(
+    context: MismatchContext, site: Location | None, statement: ast.stmt, receiver: ast.expr
+) -> str:
+    """Move a copy instead. Where later lines expect the module itself on the CPU, move it back."""
+    module = receiver
+    while isinstance(module, ast.Call) and isinstance(module.func, ast.Attribute) and not module.args:
+        module = module.func.value  # As in `model.eval().cpu()`.
+    name, function = ast.unparse(module), function_at(site)
+    if not _is_only_a_move(statement, module):
+        return remedies.edited(statement, receiver, f"copy.deepcopy({ast.unparse(receiver)})")
+    if function and name in (each.arg for each in function.args.args) and name != "self":
+        return f"{name} = copy.deepcopy({name})  # before this line"
+    return f"{name}.to({context.device_code(site)})  # once the work on the CPU is done"
 
 
 def _takes_no_weight(receiver: ast.expr) -> bool:
@@ -79,13 +89,14 @@ def _takes_no_weight(receiver: ast.expr) -> bool:
     return not any(getattr(node, "attr", "") in ("weight", "bias", "data") for node in ast.walk(receiver))
 
 
-def _is_only_a_move(statement: ast.stmt, call: ast.Call, receiver: ast.expr) -> bool:
+def _is_only_a_move(statement: ast.stmt, module: ast.expr) -> bool:
     """Whether later lines use the module under its old name, and expect it on the CPU."""
+    name = ast.unparse(module)
     match statement:
         case ast.Expr(value):
-            return ast.unparse(value).startswith(ast.unparse(call))
+            return ast.unparse(value).startswith(f"{name}.") and not isinstance(module, ast.Call)
         case ast.Assign([target]):
-            return ast.unparse(target) == ast.unparse(receiver)
+            return ast.unparse(target) == name
     return False
 
 
@@ -102,15 +113,21 @@ def _not_moved(
         detail = f"The rest of {model.name} is on {context.target}."
         detail += f" This part was set or moved after {describe_change('move', move.site)}." if move else ""
     device, statement = context.device_code(location), statement_at(location)
-    if not (move and part.parent is None) and (built := _construction(statement, part.value)) and statement:
+    if move and part.parent is None and statement:
+        for call in calls_in(statement) if context.source.type == context.target.type else ():
+            if remedies.called_name(call) in UPLOADS and chooses_device(call):
+                detail = f"This line moves it to {context.source}."
+                return location, detail, remedies.edited(statement, call, redirected(call, device))
+    elif statement and (built := _construction(statement, part.value)):
         return location, detail, remedies.edited(statement, built, remedies.then(built, f"to({device})"))
     when = "after its last change" if part.parent else "before it is used"
     return location, detail, f"{variable}.to({context.device_code(None)})  # {when}"
 
 
 def _construction(statement: ast.stmt | None, module: object) -> ast.Call | None:
-    """The one call in the statement that builds a module of this class."""
+    """The one call in the statement that builds a module of this class, or copies one."""
     calls = [call for call in calls_in(statement) if remedies.called_name(call) == type(module).__name__]
+    calls = calls or [call for call in calls_in(statement) if remedies.called_name(call) == "deepcopy"]
     return calls[0] if len(calls) == 1 and isinstance(module, nn.Module) else None
 
 

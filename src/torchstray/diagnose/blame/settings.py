@@ -1,16 +1,19 @@
 """Naming the setting that put a tensor where it is: `map_location`, `pin_memory=True`, a default device."""
 
 import ast
-import copy
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from torchstray.analysis.source import binding_of, calls_in, calls_to, names_read_at, statement_at
-from torchstray.analysis.stack import is_installed, is_loading_data
+from torchstray.analysis.scopes import failing_node
+from torchstray.analysis.source import binding_of, calls_in, calls_to, only_global_binding, statement_at
+from torchstray.analysis.spelling import device_code
+from torchstray.analysis.stack import is_loading_data, user_frame, variables_of
 from torchstray.diagnose.blame.calls import attributes_read
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.findings import format_location
+from torchstray.diagnose.keywords import keyword_of, loader_call, own_files, with_keyword_at
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule, remedies
 from torchstray.state.tags import site_of
@@ -30,7 +33,7 @@ def with_setting(context: MismatchContext, finding: Finding) -> Finding:
 def _map_location(context: MismatchContext) -> str | None:
     for site in (site_of(operand.tensor) for operand in context.mismatch.misplaced):
         for call in calls_in(statement_at(site)):
-            if setting := _keyword(call, "map_location"):
+            if setting := keyword_of(call, "map_location"):
                 where = format_location(site)
                 return (
                     f"`{ast.unparse(setting)}` at {where} puts every tensor of the file on {context.source}."
@@ -41,7 +44,8 @@ def _map_location(context: MismatchContext) -> str | None:
 def _default_device(context: MismatchContext) -> str | None:
     if context.source.type == "cpu" and context.mismatch.misplaced:
         return None
-    for location, call in (found for file in _own_files(context) for found in calls_to(_DEFAULTS, file)):
+    files = own_files(context.stack, *(operand.tensor for operand in context.mismatch.misplaced))
+    for location, call in (found for file in files for found in calls_to(_DEFAULTS, file)):
         if call.args and "cpu" not in (given := ast.unparse(call.args[0])) and "torch.Float" not in given:
             return f"`{ast.unparse(call)}` at {format_location(location)} puts new tensors on the device."
     return None
@@ -56,14 +60,14 @@ def blame_pinning(context: MismatchContext) -> Finding | None:
     """Blame a DataLoader that pins batches which are on the device already."""
     if context.mismatch.operation != "pin_memory" or not is_loading_data(context.stack):
         return None
-    location, call = _loader_call(context, "pin_memory")
+    location, call = loader_call(context.stack, "pin_memory", context.mismatch.misplaced[0].tensor)
     moved_at = format_location(site_of(context.mismatch.misplaced[0].tensor))
     return context.error(
         location,
         rule=Rule.DEVICE_MISMATCH,
         message=f"`pin_memory=True` needs batches on the CPU, and this loader's are on {context.source}",
         detail=f"They are put there at {moved_at}. Only CPU memory can be pinned, to speed up a later move.",
-        help=_with_keyword(location, call, "pin_memory", "False"),
+        help=with_keyword_at(location, call, "pin_memory", "False"),
     )
 
 
@@ -71,12 +75,20 @@ def blame_generator(context: MismatchContext) -> Finding:
     """Blame a generator that is for another device than the tensor that it is asked to fill."""
     found = attributes_read(context, context.used_at, lambda value: isinstance(value, torch.Generator))
     path, origin = next(((context.path_of(module, name), at) for module, name, at in found), (None, None))
-    subject = f"the generator `{path}`" if path else "a generator"
-    remedy = f"torch.Generator({context.device_code(origin)})  # or draw on its device, and move the result"
-    if is_loading_data(context.stack) and context.target.type != "cpu":
-        origin, call = _loader_call(context, "shuffle")
+    subject, call = f"the generator `{path}`" if path else "a generator", _running_call(context)
+    origin = origin or _generator_binding(context.used_at, call) or context.used_at
+    made = [each for each in calls_in(statement_at(origin)) if remedies.called_name(each) == "Generator"]
+    generator = f"torch.Generator({context.device_code(origin)})"
+    if made and not path and (statement := statement_at(origin)):
+        remedy = remedies.edited(statement, made[0], generator)
+    elif not is_loading_data(context.stack) or context.target.type == "cpu":
+        remedy = f"{generator}  # or draw on its device, and move the result"
+    elif call and remedies.called_name(call) == "random_split":
+        remedy = with_keyword_at(origin, call, "generator", generator)
+    else:
+        origin, call = loader_call(context.stack, "shuffle")
         subject = "the generator with which this loader shuffles"
-        remedy = _with_keyword(origin, call, "generator", f"torch.Generator({context.device_code(origin)})")
+        remedy = with_keyword_at(origin, call, "generator", f"torch.Generator({context.device_code(origin)})")
     finding = context.error(
         origin,
         rule=Rule.DEVICE_MISMATCH,
@@ -89,38 +101,60 @@ def blame_generator(context: MismatchContext) -> Finding:
     return with_setting(context, finding)
 
 
-def _loader_call(context: MismatchContext, option: str) -> tuple[Location | None, ast.Call | None]:
-    """The call that switches a loader's option on. Of several, one that the failing line reads from."""
-    here = context.used_at
-    bound = [binding_of(name, here) for name in names_read_at(here)] if here else []
-    nearest = [statement_at(line) for line in (here, *bound)]
-    found = [
-        (location, call)
-        for file in _own_files(context)
-        for location, call in calls_to(("DataLoader", "dict"), file)
-        if (setting := _keyword(call, option)) and getattr(setting.value, "value", True) is not False
-    ]
-    found.sort(key=lambda each: statement_at(each[0]) not in nearest)
-    return found[0] if found else (None, None)
+def _generator_binding(here: Location | None, call: ast.Call | None) -> Location | None:
+    """The line that assigns the variable in `generator=variable`."""
+    setting = keyword_of(call, "generator") if call else None
+    if here is None or setting is None or not isinstance(setting.value, ast.Name):
+        return None
+    return binding_of(setting.value.id, here) or only_global_binding(setting.value.id, here)
 
 
-def _with_keyword(location: Location | None, call: ast.Call | None, name: str, value: str) -> str:
-    if call is None or (statement := statement_at(location)) is None:
-        return f"DataLoader(..., {name}={value})"
-    changed = copy.copy(call)
-    changed.keywords = [
-        *(each for each in call.keywords if each.arg != name),
-        ast.keyword(name, ast.Name(value)),
-    ]
-    return remedies.edited(statement, call, ast.unparse(changed))
+def blame_saved_gpu(context: MismatchContext) -> Iterator[Finding]:
+    """Blame a `torch.load` that put a tensor back on the GPU from which it was saved."""
+    given = context.original
+    for operand in given.operands if context.source.type == context.target.type else ():
+        site = site_of(operand.tensor)
+        for call in calls_in(statement_at(site)):
+            if (
+                ast.unparse(call.func) == "torch.load"
+                and not call.args[1:]
+                and not keyword_of(call, "map_location")
+            ):
+                wanted = next(each for each in (context.target, context.source) if each != operand.device)
+                context.close_all()
+                yield context.error(
+                    site,
+                    rule=Rule.DEVICE_MISMATCH,
+                    message=f"a tensor is loaded to {operand.device}, but meets tensors on {wanted}",
+                    detail="Without `map_location`, each tensor returns to the GPU from which it was saved.",
+                    help=with_keyword_at(
+                        site, call, "map_location", device_code(wanted, site, context.stack)
+                    ),
+                )
+                return
 
 
-def _keyword(call: ast.Call, name: str) -> ast.keyword | None:
-    return next((keyword for keyword in call.keywords if keyword.arg == name), None)
+def blame_missing_argument(context: MismatchContext) -> Iterator[Finding]:
+    """Blame a call of a library that would have moved the tensor, had it been given its `device`."""
+    caller, call = user_frame(context.stack), _running_call(context)
+    if caller is None or call is None or caller is context.stack[0]:
+        return
+    for frame in reversed(context.stack[: context.stack.index(caller)]):
+        code = frame.f_code
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        is_called = code.co_name == remedies.called_name(call)
+        if is_called and "device" in arguments and variables_of(frame).get("device") is None:
+            context.close_all()
+            yield context.error(
+                context.used_at,
+                rule=Rule.DEVICE_MISMATCH,
+                message=f"`{code.co_name}` gets no `device`, so its tensors stay on {context.source}",
+                help=with_keyword_at(context.used_at, call, "device", context.device_code(None)),
+            )
+            return
 
 
-def _own_files(context: MismatchContext) -> list[str]:
-    """The user's files that have a part in the call, or that made its operands."""
-    sites = filter(None, (site_of(operand.tensor) for operand in context.mismatch.misplaced))
-    files = [*(frame.f_code.co_filename for frame in context.stack), *(site.file for site in sites)]
-    return [file for file in dict.fromkeys(files) if not is_installed(file)]
+def _running_call(context: MismatchContext) -> ast.Call | None:
+    frame = user_frame(context.stack)
+    node = failing_node(frame) if frame else None
+    return node if isinstance(node, ast.Call) else None

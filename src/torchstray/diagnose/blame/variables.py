@@ -80,7 +80,7 @@ def _blame_variable(
                 )
             else:
                 yield stale_device(context, context.used_at) or unmoved_input(
-                    context, name, path, here, made_at
+                    context, name, reference, here, made_at
                 )
 
 

@@ -5,15 +5,24 @@ from types import FrameType
 
 from torchstray.analysis.scopes import failing_node
 from torchstray.analysis.source import is_caught, statement_at
-from torchstray.analysis.stack import frames, is_installed, is_loading_data, location_of, user_location
+from torchstray.analysis.stack import (
+    frames,
+    is_installed,
+    is_loading_data,
+    location_of,
+    user_frame,
+    user_location,
+)
 from torchstray.devices.events import Failure, Observer
 from torchstray.diagnose.dtypes import blame_dtype
-from torchstray.diagnose.findings import FindingSet, finding_at, first_line
+from torchstray.diagnose.findings import FindingSet, finding_at, first_line, format_location
+from torchstray.diagnose.keywords import loader_call, with_keyword_at
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.text import describe
 from torchstray.rules import Rule, remedies
 from torchstray.rules.names import UPLOADS
+from torchstray.state.tags import device_of, site_of
 
 _NOTE = "torchstray: "
 
@@ -34,6 +43,8 @@ class FailureWatch(Observer):
             return
         if "in forked subprocess" in str(error):
             finding: Finding | None = _cuda_after_fork(error, stack)
+        elif "CUDA error: initialization error" in str(error):
+            finding = _read_after_fork(failure, stack)
         else:
             finding = blame_dtype(failure, stack, self._live_objects)
         if finding:
@@ -44,9 +55,11 @@ class FailureWatch(Observer):
 def _cuda_after_fork(error: Exception, stack: list[FrameType]) -> Finding:
     here, in_loader = user_location(stack), is_loading_data(stack)
     if in_loader:
-        frame = next((each for each in stack if location_of(each) == here), None)
+        frame = user_frame(stack)
         on_cpu = _without_device(statement_at(here), failing_node(frame) if frame else None)
-        remedy = f"{on_cpu}  # and move each batch in the training loop" if on_cpu else "num_workers=0"
+        remedy = f"{on_cpu}  # and move each batch in the training loop" if on_cpu else None
+        if remedy is None:
+            return _in_worker(error, stack, "use CUDA")
     else:
         remedy = 'torch.multiprocessing.set_start_method("spawn")  # before the process is made'
     return finding_at(
@@ -57,6 +70,29 @@ def _cuda_after_fork(error: Exception, stack: list[FrameType]) -> Finding:
         used_at=here,
         raises=first_line(error),
         help=remedy,
+    )
+
+
+def _read_after_fork(failure: Failure, stack: list[FrameType]) -> Finding:
+    """For a tensor that the parent put on the device."""
+    if not is_loading_data(stack):
+        return _cuda_after_fork(failure.error, stack)
+    sites = (site_of(each) for each in failure.operands if device_of(each).type != "cpu")
+    return _in_worker(
+        failure.error, stack, f"read a tensor that {format_location(next(sites, None))} put on the GPU"
+    )
+
+
+def _in_worker(error: Exception, stack: list[FrameType], deed: str) -> Finding:
+    location, call = loader_call(stack, "num_workers")
+    return finding_at(
+        location or user_location(stack),
+        rule=Rule.CUDA_AFTER_FORK,
+        severity=Severity.ERROR,
+        message=f"this loader's workers {deed}",
+        used_at=user_location(stack),
+        raises=first_line(error),
+        help=with_keyword_at(location, call, "num_workers", "0"),
     )
 
 
