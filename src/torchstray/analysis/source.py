@@ -93,9 +93,14 @@ def names_read_at(location: Location) -> list[str]:
 
 def binding_of(name: str, before: Location) -> Location | None:
     """The last line up to `before`, in the same function, that assigns the variable."""
+    return next(iter(bindings_of(name, before)), None)
+
+
+def bindings_of(name: str, before: Location) -> list[Location]:
+    """All such lines, the last first."""
     scope = function_at(before) or tree_of(before.file)
-    lines = [line for line in _bindings(scope, name) if line <= before.line] if scope else []
-    return Location(before.file, max(lines)) if lines else None
+    lines = {line for line in _bindings(scope, name) if line <= before.line} if scope else ()
+    return [Location(before.file, line) for line in sorted(lines, reverse=True)]
 
 
 def outer_binding(name: str, location: Location) -> Location | None:
@@ -180,6 +185,16 @@ def assignments_to(path: str, file: str) -> list[Location]:
         and re.sub(r"\[(\d+)]", r".\1", ast.unparse(node.targets[0]))
         .removesuffix(".data")
         .endswith(f".{path}")
+    ]
+
+
+def data_assignments(file: str) -> list[tuple[Location, ast.Assign]]:
+    """The statements of the form `something.data = value`."""
+    tree = tree_of(file)
+    return [
+        (Location(file, node.lineno), node)
+        for node in (ast.walk(tree) if tree else ())
+        if isinstance(node, ast.Assign) and getattr(node.targets[0], "attr", "") == "data"
     ]
 
 

@@ -1,14 +1,17 @@
 """From a tensor on the wrong device to the line that has to change."""
 
+import ast
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from types import FrameType
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from torchstray.analysis.history import Verdict, history_of
-from torchstray.analysis.source import is_probe
-from torchstray.analysis.stack import frames, location_of, receivers
+from torchstray.analysis.scopes import Scope, is_a
+from torchstray.analysis.source import is_probe, own_nodes, statement_at
+from torchstray.analysis.stack import frames, location_of, receivers, user_frame
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.compat.storage import memory_of
@@ -95,8 +98,9 @@ class Blame(Observer):
                 history_for(memory).blame = verdict
 
     def _reported_causes(self, context: MismatchContext) -> Iterator[Finding]:
-        """Close what an earlier mismatch explained. An optimizer's trouble follows from its weights'."""
+        """Close what an earlier mismatch explained. Trouble with a gradient follows from its tensor's."""
         weights = [t for each in receivers(context.stack, Optimizer) for t in tensors_in(each)]
+        weights += _owners_of_gradients(context)
         for memory in () if context.wants_host else context.candidates():
             if findings := self._findings_of(memory):
                 context.close(memory)
@@ -128,6 +132,15 @@ def explain(context: MismatchContext) -> list[Finding]:
     if not findings and not context.is_excused:
         findings = [blame_last_resort(context)]
     return [with_setting(context, finding) for finding in findings]
+
+
+def _owners_of_gradients(context: MismatchContext) -> list[Tensor]:
+    """Each `x` whose `x.grad` the failing line reads, where the misplaced tensor has no other history."""
+    frame, statement = user_frame(context.stack), statement_at(context.used_at)
+    if frame is None or statement is None or context.creations:
+        return []
+    owners = (n.value for n in own_nodes(statement) if isinstance(n, ast.Attribute) and n.attr == "grad")
+    return [value for node in owners if is_a(value := Scope.of(frame).value(node), Tensor)]
 
 
 def _is_probing(stack: list[FrameType], error: Exception) -> bool:

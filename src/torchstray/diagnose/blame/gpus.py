@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from torchstray.analysis.model_index import ModelIndex
-from torchstray.analysis.source import calls_in
+from torchstray.analysis.source import calls_in, statement_at
 from torchstray.analysis.tracing import lines_behind
 from torchstray.diagnose.blame.calls import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
@@ -14,7 +14,7 @@ from torchstray.diagnose.operands import converted_at_use
 from torchstray.report.finding import Finding
 from torchstray.rules import Rule, remedies
 from torchstray.rules.names import UPLOADS
-from torchstray.state.tags import device_of
+from torchstray.state.tags import device_of, site_of
 
 _CURRENT_GPU = (
     '`cuda()` and "cuda" mean the current GPU, which is cuda:0 until it is set, wherever the model is.'
@@ -31,12 +31,15 @@ def blame_wrong_gpu(context: MismatchContext) -> Iterator[Finding]:
 
 
 def _between_parts(context: MismatchContext) -> Finding | None:
-    """In a model that is spread over both GPUs, every choice is right, and a copy between them is missing."""
-    running = context.running_modules
-    devices = {device_of(each.value) for module in running[:1] for each in ModelIndex(module).registered}
-    if not {context.source, context.target} <= devices:
-        return None
+    """Where both GPUs hold weights by design, a copy from one to the other is missing."""
     given = context.original
+    has_weight = any(isinstance(each.tensor, nn.Parameter) for each in given.operands)
+    models = [*map(ModelIndex, context.running_modules[:1])] if has_weight else context.live_objects.models()
+    devices = {device_of(each.value) for model in models for each in model.registered}
+    statements = (statement_at(site_of(each.tensor)) for each in context.mismatch.misplaced)
+    calls = (call for statement in statements for call in calls_in(statement) if chooses_device(call))
+    if not {context.source, context.target} <= devices or any(map(_names_no_index, calls)):
+        return None
     tensor, wanted = given.misplaced[0].tensor, given.device
     if isinstance(tensor, nn.Parameter):  # Data goes to the weights.
         data = next(each for each in given.operands if each.device == given.device)
@@ -46,7 +49,7 @@ def _between_parts(context: MismatchContext) -> Finding | None:
         context.used_at,
         rule=Rule.DEVICE_MISMATCH,
         message=f"a tensor on {device_of(tensor)} meets tensors on {wanted}",
-        detail=f"{type(running[0]).__name__} is spread over both GPUs, and nothing copies between them.",
+        detail="Both GPUs hold weights, and a result stays on the GPU that computed it.",
         help=remedy or f'tensor.to("{wanted}")',
     )
 

@@ -1,13 +1,18 @@
 """Findings for a tensor of the program's own that was never moved, with help that fits its line."""
 
 import ast
+import inspect
+from types import FunctionType
 
 from torch import Tensor
 
+from torchstray.analysis.bindings import binding_that_ran
+from torchstray.analysis.classes import source_of
 from torchstray.analysis.history import history_of
 from torchstray.analysis.scopes import assigned_to, is_a
 from torchstray.analysis.source import (
     binding_of,
+    calls_in,
     function_at,
     mentions,
     only_global_binding,
@@ -24,6 +29,7 @@ from torchstray.rules import Rule, remedies
 from torchstray.state.reference import Reference
 from torchstray.state.tags import site_of
 
+_INPUTS_STAY = "Moving a model does not move its inputs and targets."
 _GIVE_OWN_TENSORS = ("state_dict", "parameters", "named_parameters", "buffers", "named_buffers")
 
 
@@ -31,7 +37,7 @@ def unmoved_input(
     context: MismatchContext, variable: str, reference: Reference, here: Location, made_at: Location | None
 ) -> Finding:
     """For a tensor that is a variable of the function at `here`, or an item of one."""
-    path, bound = as_code(variable, reference.path), _binding_before_use(variable, here)
+    path, bound = as_code(variable, reference.path), binding_that_ran(variable, here, reference.value)
     statement, device = statement_at(bound), context.device_code(bound)
     if bound is None or (reference.parent and _is_empty(assigned_to(variable, statement))):
         bound = made_at or here
@@ -39,30 +45,51 @@ def unmoved_input(
     elif isinstance(statement, ast.Assign) and (factory := _factory(statement, reference)):
         remedy = remedies.edited(statement, factory, remedies.with_device(factory, device))
     else:
-        where = "first in the loop" if isinstance(statement, ast.For) else "after this line"
-        remedy = f"{_moved_items(variable, reference, device, here)}  # {where}"
-    return _unmoved(context, path, bound, "Moving a model does not move its inputs and targets.", remedy)
+        remedy = f"{_moved_items(variable, reference, device, here)}  # {_following(statement)}"
+    return _unmoved(context, path, bound, _INPUTS_STAY, remedy)
 
 
-def _binding_before_use(variable: str, here: Location) -> Location | None:
-    """The line that gave the variable its value: one of this function's, or else a global's only one."""
-    bound = binding_of(variable, here)
-    # The failing line itself may be what assigns it, as in `total = total + loss`.
-    if bound == here and not isinstance(statement_at(bound), ast.For):
-        bound = binding_of(variable, Location(here.file, here.line - 1))
-    return bound or only_global_binding(variable, here)
+def _following(statement: ast.stmt | None) -> str:
+    """Where the code goes that moves what the statement assigns."""
+    return "first in the loop" if isinstance(statement, ast.For) else "after this line"
+
+
+def unmoved_batch(
+    context: MismatchContext, variable: str, reference: Reference, here: Location
+) -> Finding | None:
+    """For a tensor in an object that has a `to` of its own: it was not called, or it leaves this one out."""
+    root = list(reference.lineage())[-1]
+    bound = binding_that_ran(variable, here, reference.value)
+    if bound is None or not is_a(inspect.getattr_static(type(root.value), "to", None), FunctionType):
+        return None
+    path, statement = as_code(variable, reference.path), statement_at(bound)
+    if not any(remedies.called_name(call) == "to" for call in calls_in(statement)):
+        remedy = f"{variable} = {variable}.to({context.device_code(bound)})  # {_following(statement)}"
+        return _unmoved(context, path, bound, _INPUTS_STAY, remedy)
+    location, method = source_of(type(root.value)).methods.get("to", (None, None))
+    if location is None or method is None or is_installed(location.file) or reference.parent is not root:
+        return None
+    field, last = f"self.{reference.path}", method.body[-1]
+    moved = f"{field}.to({next((each.arg for each in method.args.args[1:]), '*args, **kwargs')})"
+    read = next((node for node in own_nodes(last) if ast.unparse(node) == field), None)
+    remedy = remedies.edited(last, read, moved) if read else f"{field} = {moved}  # before this line"
+    detail = f"`{type(root.value).__name__}.to` leaves it out."
+    return _unmoved(context, path, Location(location.file, last.lineno), detail, remedy)
 
 
 def _factory(statement: ast.Assign, reference: Reference) -> ast.Call | None:
-    """The call, in `x = torch.zeros(3)`. Made on the device, the tensor needs no copy and stays a leaf."""
-    call, creations = statement.value, history_of(reference.value).creations
-    if reference.parent or not isinstance(call, ast.Call) or not isinstance(statement.targets[0], ast.Name):
+    """The call in `x = torch.zeros(3)`, or in `x = nn.Parameter(torch.zeros(3))`: a copy would be no leaf."""
+    creations = history_of(reference.value).creations
+    if reference.parent or not isinstance(statement.targets[0], ast.Name):
         return None
-    made = ((each.operation, statement_at(each.site)) for each in creations)
-    is_factory = (remedies.called_name(call), statement) in made and ast.unparse(call.func).startswith(
-        "torch."
-    )
-    return call if is_factory else None
+    made = [(each.operation, statement_at(each.site)) for each in creations]
+    for call in calls_in(statement):
+        is_factory = (
+            ast.unparse(call.func).startswith("torch.") and (remedies.called_name(call), statement) in made
+        )
+        if is_factory and (call is statement.value or reference.value.requires_grad):
+            return call
+    return None
 
 
 def _moved_items(variable: str, reference: Reference, device: str, here: Location) -> str:
@@ -123,8 +150,12 @@ def unmoved_attribute(
     """For a tensor in an attribute of an object that is no module. `holder` is that object's variable."""
     detail, move = "Moving a model does not move what other objects hold.", context.moves.last
     made_at = made_at or here
-    if holder in (None, "self"):
-        return _unmoved(context, path, made_at, detail, made_on_device(context, made_at))
+    maker = function_at(made_at)
+    # A method such as `reset` would make it on the CPU again after a move of its object.
+    is_made_again = maker and maker.name != "__init__" and ast.unparse(maker.args).startswith("self")
+    if holder in (None, "self") or is_made_again:
+        remedy = made_on_device(context, made_at, _operation_at(context, made_at))
+        return _unmoved(context, path, made_at, detail, remedy)
     is_older = move and all(creation.moves < move.number for creation in history_of(tensor).creations)
     made = binding_of(holder or "", here)
     site = move.site if move and is_older and _is_between(move.site, made, here) else None

@@ -6,13 +6,14 @@ from torch import nn
 
 from torchstray.analysis.history import history_of
 from torchstray.analysis.model_index import ModelIndex
-from torchstray.analysis.source import calls_in, function_at, statement_at
-from torchstray.analysis.stack import is_installed
+from torchstray.analysis.source import calls_in, data_assignments, function_at, statement_at
+from torchstray.analysis.stack import Phase, is_installed
 from torchstray.compat.storage import memory_of
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.blame.gpus import chooses_device, redirected
-from torchstray.diagnose.blame.variables import blame_captured_layer, variable_for
+from torchstray.diagnose.blame.variables import binding_for, blame_captured_layer, variable_for
 from torchstray.diagnose.findings import as_code, describe_change, finding_at
+from torchstray.diagnose.keywords import keyword_of, own_files, with_keyword_at
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule, remedies, wording
 from torchstray.rules.names import MOVES, UPLOADS
@@ -34,8 +35,10 @@ def blame_registered(context: MismatchContext, model: ModelIndex, reference: Ref
     variable = variable_for(context, model.root) or "model"
     name = f"`{as_code(variable, part.path)}`" if part.path.isdigit() else f"`{part.path}`"
     name = name if part.parent else f"`{variable}` ({model.name})"
-    location, detail, remedy = _moved_away(context, reference) or _not_moved(
-        context, model, part, reference, variable
+    location, detail, remedy = (
+        _moved_away(context, reference)
+        or _replaced(context, model, reference)
+        or _not_moved(context, model, part, reference, variable)
     )
     return context.error(
         location,
@@ -86,7 +89,10 @@ def _keep_on_device(
 
 def _takes_no_weight(receiver: ast.expr) -> bool:
     """Whether it may be a module, and is not plainly one of its tensors."""
-    return not any(getattr(node, "attr", "") in ("weight", "bias", "data") for node in ast.walk(receiver))
+    return not any(
+        getattr(node, "attr", "") in ("weight", "bias", "data", "detach", "clone")
+        for node in ast.walk(receiver)
+    )
 
 
 def _is_only_a_move(statement: ast.stmt, module: ast.expr) -> bool:
@@ -98,6 +104,27 @@ def _is_only_a_move(statement: ast.stmt, module: ast.expr) -> bool:
         case ast.Assign([target]):
             return ast.unparse(target) == name
     return False
+
+
+def _replaced(context: MismatchContext, model: ModelIndex, reference: Reference) -> _Cause | None:
+    """The line that gave a moved model other memory: `weight.data = ...`, or a load with `assign=True`."""
+    if (move := context.moves.last_of(model.root)) is None:
+        return None
+    history = history_of(reference.value)
+    detail = f"This line gives it memory on {context.source}, after {describe_change('move', move.site)}."
+    site = history.replacement.site if history.replacement else None
+    for call in calls_in(statement_at(site)):
+        if keyword_of(call, "assign"):
+            return site, detail, with_keyword_at(site, call, "assign", "False")
+    if any(each.phase is Phase.CONSTRUCTING for each in history.creations):
+        return None
+    found = [each for file in own_files(context.stack, reference.value) for each in data_assignments(file)]
+    made_there = [each for each in found if each[1] is statement_at(site_of(reference.value))]
+    match made_there or found:
+        case [(location, statement)]:
+            target = ast.unparse(statement.targets[0])
+            return location, detail, f"{target} = {remedies.then(statement.value, f'to({target}.device)')}"
+    return None
 
 
 def _not_moved(
@@ -113,6 +140,14 @@ def _not_moved(
         detail = f"The rest of {model.name} is on {context.target}."
         detail += f" This part was set or moved after {describe_change('move', move.site)}." if move else ""
     device, statement = context.device_code(location), statement_at(location)
+    is_whole = not move and part.parent is None
+    named = binding_for(context, model.root) if is_whole else None
+    # A function that builds or loads models may serve others too, so its caller is the one to move it.
+    if named and (
+        function_at(named[1]) is not function_at(location) or not _construction(statement, part.value)
+    ):
+        name, bound = named
+        return bound, detail, f"{name}.to({context.device_code(bound)})  # after this line"
     if move and part.parent is None and statement:
         for call in calls_in(statement) if context.source.type == context.target.type else ():
             if remedies.called_name(call) in UPLOADS and chooses_device(call):

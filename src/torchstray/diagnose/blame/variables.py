@@ -1,5 +1,6 @@
 """Blaming a tensor in one of the program's variables: an input or a global."""
 
+import ast
 import re
 from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType, SimpleNamespace
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from torchstray.analysis.classes import source_of
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.source import (
+    binding_of,
     defaulted_arguments,
     first_assignment,
     names_read_at,
     outer_binding,
+    statement_at,
 )
 from torchstray.analysis.stack import is_installed, location_of, variables_of
 from torchstray.analysis.strays import rule_for_holder
@@ -20,7 +23,7 @@ from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.diagnose.blame.calls import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
-from torchstray.diagnose.blame.inputs import outside_alias, unmoved_attribute, unmoved_input
+from torchstray.diagnose.blame.inputs import outside_alias, unmoved_attribute, unmoved_batch, unmoved_input
 from torchstray.diagnose.findings import as_code
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule, remedies, wording
@@ -62,6 +65,8 @@ def _blame_variable(
     contents, here = ModelIndex(_parts_named_in(frame, value)), location_of(frame)
     for memory in context.candidates():
         for reference in contents.references_to(memory)[:1]:
+            if any(step.key == "param_groups" for step in reference.lineage()):
+                continue  # An optimizer only refers to it, and cannot move it.
             context.close(memory)
             subject = subject_of(reference)
             path = as_code(name, subject.path)
@@ -75,8 +80,10 @@ def _blame_variable(
                 step.slot not in (ReferenceKind.ROOT, ReferenceKind.ITEM) for step in reference.lineage()
             ):
                 holder = name if contents.root is value else None
-                yield stale_device(context, here) or unmoved_attribute(
-                    context, path, made_at, here, holder, reference.value
+                yield (
+                    stale_device(context, here)
+                    or (unmoved_batch(context, name, reference, here) if holder else None)
+                    or unmoved_attribute(context, path, made_at, here, holder, reference.value)
                 )
             else:
                 yield stale_device(context, context.used_at) or unmoved_input(
@@ -148,6 +155,18 @@ def variable_for(context: MismatchContext, value: object) -> str | None:
         if reference.value is value
     )
     return next((path for path in paths if path != "self"), None)
+
+
+def binding_for(context: MismatchContext, value: object) -> tuple[str, Location] | None:
+    """The outermost variable that has this value, and the line that assigns it."""
+    for frame in context.user_frames:
+        names = (name for name, held in variables_of(frame).items() if held is value)
+        for name in () if is_installed(frame.f_code.co_filename) else names:
+            if (bound := binding_of(name, location_of(frame))) and isinstance(
+                statement_at(bound), ast.Assign
+            ):
+                return name, bound
+    return None
 
 
 def blame_captured_layer(context: MismatchContext, layer: nn.Module) -> Finding | None:
