@@ -10,6 +10,7 @@ from torchstray.analysis.source import calls_in, statement_at
 from torchstray.analysis.tracing import lines_behind
 from torchstray.diagnose.blame.calls import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
+from torchstray.diagnose.blame.variables import variable_for
 from torchstray.diagnose.operands import converted_at_use
 from torchstray.report.finding import Finding
 from torchstray.rules import Rule, remedies
@@ -45,10 +46,13 @@ def _between_parts(context: MismatchContext) -> Finding | None:
         data = next(each for each in given.operands if each.device == given.device)
         tensor, wanted = data.tensor, given.misplaced[0].device
     remedy = converted_at_use(context.stack, tensor, f'to("{wanted}")')
+    name = variable_for(context, tensor)
     return context.error(
         context.used_at,
         rule=Rule.DEVICE_MISMATCH,
-        message=f"a tensor on {device_of(tensor)} meets tensors on {wanted}",
+        message=f"{f'`{name}`' if name else 'a tensor'} is on {device_of(tensor)}, "
+        f"but meets tensors on {wanted}",
+        path=name,
         detail="Both GPUs hold weights, and a result stays on the GPU that computed it.",
         help=remedy or f'tensor.to("{wanted}")',
     )
