@@ -22,6 +22,7 @@ _MODULE_PREFIXES = (
     "timm.models.",
     "torch_geometric.nn.",
 )
+_FROM_A_STAR_IMPORT = ("Module", "nn.Module")
 _PLAIN_BASES = frozenset({"object", "ABC", "Generic", "Protocol", "NamedTuple", "Function", "dict", "list"})
 _NOT_MODULES = frozenset({"Parameter", "Buffer", "UninitializedParameter", "PackedSequence"})
 _MAX_ALIAS_CHAIN = 8
@@ -34,7 +35,7 @@ def last_part(dotted: str) -> str:
 def is_module_name(dotted: str) -> bool:
     """Whether a name from outside the project is known to be a module class."""
     name = last_part(dotted)
-    if name in FRAMEWORK_BASES or name.endswith("PreTrainedModel"):
+    if name in FRAMEWORK_BASES or name.endswith("PreTrainedModel") or dotted in _FROM_A_STAR_IMPORT:
         return True
     return dotted.startswith(_MODULE_PREFIXES) and name.lstrip("_")[:1].isupper() and name not in _NOT_MODULES
 
@@ -143,13 +144,18 @@ class Class:
     @cached_property
     def has_unknown_base(self) -> bool:
         """Whether some base may hold or register state that cannot be seen."""
-        return any(last_part(base) not in _PLAIN_BASES | {"Module"} for base in self.foreign_bases)
+        return not all(
+            last_part(base) in _PLAIN_BASES or (last_part(base) == "Module" and is_module_name(base))
+            for base in self.foreign_bases
+        )
 
     @cached_property
     def is_module(self) -> bool:
         if any(map(is_module_name, self.foreign_bases)):
             return True
         forward = self.members.get("forward")
+        if any(base.startswith("torch.") for base in self.foreign_bases):
+            return False  # A distribution, a data set or the like.
         if not self.has_unknown_base or forward is None or not isinstance(forward.node, ast.FunctionDef):
             return False
         return "staticmethod" not in decorators_of(forward.node)

@@ -1,6 +1,7 @@
 """Calls: finding what is called, and stepping into it where its source is at hand."""
 
 import ast
+import re
 from dataclasses import replace
 
 from torchstray.lint.classes import Class, decorators_of, resolve_expression
@@ -20,7 +21,7 @@ from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.contents import data_in, element_of, items_of, leaves, mentions_device, read_from
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.joins import join_all
-from torchstray.lint.flow.trace import Slot, SlotScope
+from torchstray.lint.flow.trace import Slot, SlotScope, UseKind
 from torchstray.lint.flow.values import (
     NONE,
     UNKNOWN,
@@ -35,11 +36,15 @@ from torchstray.lint.flow.values import (
     Plain,
     Symbol,
     Value,
+    guessed_input,
     is_text,
 )
 from torchstray.lint.project import Definition
 
 _MAX_DEPTH = 7
+_MOVER_NAME = re.compile(r"device|cuda|gpu|move|(?:^|_)to(?:_|$)", re.IGNORECASE)
+_MOVES = re.compile(r"\.(?:to|cuda)\(")
+_ASKS_FOR_THE_TYPE = re.compile(r"\b(?:isinstance|is_tensor|hasattr)\(")
 
 
 def evaluate_call(node: ast.Call, frame: Frame) -> Value:
@@ -203,6 +208,8 @@ def call_function(function: Function, arguments: Arguments, caller: Frame) -> Va
     run, node = caller.run, function.node
     if node in run.stack or len(run.stack) >= _MAX_DEPTH or run.calls_left <= 0:
         return call_unknown(arguments, caller)
+    if not run.before_move and run.stack and _moves_whatever_it_is_given(function):
+        return _moved(arguments, caller)
     foreign = function.file is not run.trace.file and function.owner is None and type(node) is not ast.Lambda
     if foreign and not _worth_following(function.file.source.lines_of(node), arguments, caller):
         return call_unknown(arguments, caller)
@@ -232,6 +239,26 @@ def call_function(function: Function, arguments: Arguments, caller: Frame) -> Va
         frame.statement = node
         return _memoised(node.name, result, arguments, frame)
     return UNKNOWN if result is NONE and function.owner else result
+
+
+def _moves_whatever_it_is_given(function: Function) -> bool:
+    """Whether it is like `to_device(batch, device)`, which moves the tensors in any structure."""
+    name = getattr(function.node, "name", "")
+    if not _MOVER_NAME.search(name):
+        return False
+    text = function.file.source.lines_of(function.node)
+    return _MOVES.search(text) is not None and _ASKS_FOR_THE_TYPE.search(text) is not None
+
+
+def _moved(arguments: Arguments, frame: Frame) -> Value:
+    for value in arguments.values():
+        for data in data_in([value], frame, depth=4):
+            frame.record(UseKind.MOVED, data, arguments.node)
+        if type(value) is Container and value.holder is None:  # It may move the items in place.
+            value.items = [guessed_input() for _ in value.items]
+    result = guessed_input()
+    result.moved = frozenset().union(*(each.sources for each in data_in(arguments.values(), frame)))
+    return result
 
 
 def _decorator_sets_device(function: Function) -> bool:

@@ -20,13 +20,28 @@ from torchstray.lint.flow.values import (
 )
 
 _HOST_TYPES = frozenset({"ndarray", "int", "float", "Number"})
+_ABOUT_A_DEVICE = re.compile(r"device|cuda|gpu", re.IGNORECASE)
+_PLACES_A_TENSOR = re.compile(r"\.cuda\b|\.to\([^)]|\bdevice=")
 _GPU_FLAG = re.compile(r"_?(?:(?:use|is|on|has|with)_?)?(?:cuda|gpu)(?:_available)?", re.IGNORECASE)
+
+
+def choose_arm(node: ast.If | ast.IfExp, frame: Frame) -> bool | None:
+    """Whether a program on a GPU takes the first arm. None if it may take either."""
+    decided = decide(node.test, frame)
+    source = frame.file.source
+    if decided is not None or not _ABOUT_A_DEVICE.search(source.segment(node.test)):
+        return decided
+    # Where a test of the device has one arm that places tensors, the other is the arm for the CPU.
+    arms = [[node.body], [node.orelse]] if isinstance(node, ast.IfExp) else [node.body, node.orelse]
+    first, second = (any(_PLACES_A_TENSOR.search(source.segment(each)) for each in arm) for arm in arms)
+    has_two_arms = node.orelse or isinstance(arms[0][-1], ast.Return)
+    return first if first != second and has_two_arms and not frame.run.before_move else None
 
 
 def decide(test: ast.expr, frame: Frame) -> bool | None:
     """The outcome of a test, where the caller has settled it or it only asks whether a GPU is in use."""
     if type(test) is ast.UnaryOp and type(test.op) is ast.Not:
-        outcome = decide(test.operand, frame)
+        outcome = _is_given_a_tensor(test.operand, frame) or decide(test.operand, frame)
         return None if outcome is None else not outcome
     if type(test) is ast.BoolOp:
         outcomes, decisive = {decide(part, frame) for part in test.values}, type(test.op) is ast.Or
@@ -34,6 +49,17 @@ def decide(test: ast.expr, frame: Frame) -> bool | None:
     if _asks_for_a_gpu(test, frame):
         return True
     return False if _is_never_true(test, frame) else _decide_by_constant(test, frame)
+
+
+def _is_given_a_tensor(test: ast.expr, frame: Frame) -> bool:
+    """The arm of `if not torch.is_tensor(x)` is for callers outside the model."""
+    match test:
+        case ast.Call(ast.Attribute(attr="is_tensor"), [ast.Name(name)]) | ast.Call(
+            ast.Name("isinstance"), [ast.Name(name), ast.Name("Tensor") | ast.Attribute(attr="Tensor")]
+        ) if not frame.run.before_move:
+            value = frame.names.get(name)
+            return type(value) is Data and not (value.mixed or value.optional)
+    return False
 
 
 def _asks_for_a_gpu(test: ast.expr, frame: Frame) -> bool:
@@ -44,6 +70,8 @@ def _asks_for_a_gpu(test: ast.expr, frame: Frame) -> bool:
             return _GPU_FLAG.fullmatch(name) is not None
         case ast.Call(ast.Attribute(ast.Attribute(attr="cuda"), "is_available")):
             return True
+        case ast.Call(function, []):
+            return _asks_for_a_gpu(function, frame)
     return False
 
 

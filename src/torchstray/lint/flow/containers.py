@@ -5,7 +5,7 @@ import ast
 from torchstray.lint.flow.contents import element_of, items_of, mentions_device, read_from
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.joins import MAX_ITEMS, join_all
-from torchstray.lint.flow.values import UNKNOWN, Const, Container, Data, Device, Layer, Plain, Value
+from torchstray.lint.flow.values import UNKNOWN, Const, Container, Data, Device, Layer, Plain, Value, name_in
 
 _KINDS = {
     **dict.fromkeys(("list", "sorted", "collections.deque"), "list"),
@@ -84,7 +84,19 @@ def item(container: Container, key: Value, frame: Frame) -> Value:
             position = key.value
         if type(position) is int and -len(container.items) <= position < len(container.items):
             return read_from(container.holder, container.items[position], frame)
-    return join_all(items_of(container, frame))
+    items = items_of(container, frame)
+    if _is_literal_key(key) and items and len(container.keys) == len(container.items) == len(items):
+        found = [each for name, each in zip(container.keys, items, strict=True) if _may_equal(name, key)]
+        items = found or (items if container.holder else [])
+    return join_all(items)
+
+
+def _is_literal_key(key: Value) -> bool:
+    return type(key) is Const and isinstance(key.value, str) and "{}" not in key.value
+
+
+def _may_equal(key: Value, literal: Value) -> bool:
+    return not _is_literal_key(key) or name_in(key) == name_in(literal)
 
 
 def insert(

@@ -146,7 +146,7 @@ def _compare(node: ast.Compare, frame: Frame) -> Value:
 
 def _conditional(node: ast.IfExp, frame: Frame) -> Value:
     evaluate(node.test, frame)
-    decided = conditions.decide(node.test, frame)
+    decided = conditions.choose_arm(node, frame)
     if decided is not None:
         return evaluate(node.body if decided else node.orelse, frame)
     return join(evaluate(node.body, frame), evaluate(node.orelse, frame))

@@ -51,7 +51,7 @@ def make_tensor(dotted: str, name: str, arguments: Arguments, frame: Frame) -> V
     data.empty = _is_empty(name, arguments)
     # `torch.Tensor(x)` is `x` itself if that is a tensor.
     data.conditional = name == "Tensor" and type(first) is Data and first.on_model_device
-    if "out" in arguments.named or (data.conditional and first.tensor):  # type: ignore[union-attr]
+    if "out" in arguments.named or (name in names.LEGACY_CONSTRUCTORS and _is_placed_tensor(first)):
         return Data(True)
     if dotted.startswith("torch.cuda.") or arguments.open or frame.run.default_device:
         data.explicit_device, data.on_model_device = True, not frame.run.before_move
@@ -65,6 +65,10 @@ def make_tensor(dotted: str, name: str, arguments: Arguments, frame: Frame) -> V
         on_default_device(data, name, arguments, frame)
     data.made_on_cpu = frame.run.before_move and not data.explicit_device
     return with_options(data, arguments, frame)
+
+
+def _is_placed_tensor(value: Value) -> bool:
+    return type(value) is Data and value.tensor and value.on_model_device and value.dims != 0
 
 
 def _is_empty(name: str, arguments: Arguments) -> bool:

@@ -39,7 +39,8 @@ def has_state(layer: Layer, trace: Trace, buffers: bool = True) -> bool | None:
     if layer.stateful is not None:
         return layer.stateful and (buffers or not layer.name.endswith("Loss"))
     layers, instances = descendants(layer, trace)
-    roles = {store.role for instance in instances for store in _registrations(instance)}
+    stores = [store for instance in instances for store in _registrations(instance)]
+    roles = {store.role for store in stores if not getattr(store.value, "optional", False)}
     if MemberKind.PARAMETER in roles or (buffers and MemberKind.BUFFER in roles):
         return True
     bases = (base for instance in instances for base in instance.cls.foreign_bases)

@@ -195,13 +195,23 @@ def _register(slot: Slot, store: SlotWrite, frame: Frame) -> None:
             value.storage.role, value.storage.store = store.role, store
         elif store.role is MemberKind.BUFFER and not any(each.value is value for each in slot.stores):
             factories.note_tie(value, slot, frame)
-        if frame.run.entry in FORWARD_PASSES and value.dims and not _is_moved_at_use(slot, frame):
+        if frame.run.entry in FORWARD_PASSES and value.dims and value.sources and _needs_device(slot, frame):
             frame.record(UseKind.STORED, value, None)
 
 
-def _is_moved_at_use(slot: Slot, frame: Frame) -> bool:
-    text = frame.file.source.lines_of(frame.owner.node if frame.owner else frame.statement)
-    return any(f".{slot.name}.{move}(" in text for move in TENSOR_UPLOADS)
+def _needs_device(slot: Slot, frame: Frame) -> bool:
+    """Whether its class may compute with a buffer as it is. It may instead move it, or only test it."""
+    scope = frame.owner.node if frame.owner else frame.statement
+    if any(f".{slot.name}.{move}(" in frame.file.source.lines_of(scope) for move in TENSOR_UPLOADS):
+        return False
+    tests = [node.test for node in ast.walk(scope) if isinstance(node, ast.If | ast.IfExp | ast.While)]
+    tested = {node for test in tests for node in ast.walk(test)}
+    reads = {
+        node
+        for node in ast.walk(scope)
+        if isinstance(node, ast.Attribute) and node.attr == slot.name and isinstance(node.ctx, ast.Load)
+    }
+    return not (reads and reads <= tested)
 
 
 def probe(instance: Instance, name: str, frame: Frame) -> None:

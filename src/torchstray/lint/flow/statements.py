@@ -74,7 +74,7 @@ def _arms(node: ast.AST, arms: Sequence[Sequence[ast.stmt]], frame: Frame) -> bo
 
 def _if(node: ast.If, frame: Frame) -> bool:
     expressions.evaluate(node.test, frame)
-    decided = conditions.decide(node.test, frame)
+    decided = conditions.choose_arm(node, frame)
     if decided is not None:
         return execute(node.body if decided else node.orelse, frame)
     if conditions.is_first_pass(node, frame):

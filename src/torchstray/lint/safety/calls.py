@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchstray.lint.classes import Class, decorators_of, resolve_expression
-from torchstray.lint.project import Definition, FunctionNode, Resolution, imports_of
+from torchstray.lint.project import Definition, File, FunctionNode, Resolution, imports_of
 from torchstray.lint.safety.codebase import Codebase
-from torchstray.lint.safety.variables import bindings_at, home_of, is_read, references
+from torchstray.lint.safety.variables import bindings_at, home_of, is_read, references, scope_of
 
 PLAIN_DECORATORS = frozenset(
     {"staticmethod", "classmethod", "property", "no_grad", "inference_mode", "enable_grad", "autocast"}
@@ -48,7 +48,7 @@ def resolve(code: Codebase, node: ast.expr) -> Resolution:
     if not isinstance(root, ast.Name):
         return None
     file = code.file_of(node)
-    if home_of(code, root.id, root) is file.tree:
+    if home_of(code, root.id, root) is file.tree and not _is_redefined(code, root.id, file):
         is_variable = root.id not in file.bindings and bindings_at(code, root.id, root)
         found = None if is_variable else resolve_expression(file, node)
     else:
@@ -58,6 +58,14 @@ def resolve(code: Codebase, node: ast.expr) -> Resolution:
     if isinstance(found, Definition):
         code.adopt(found.file, found.node)
     return found
+
+
+def _is_redefined(code: Codebase, name: str, file: File) -> bool:
+    """Whether the file defines it more than once, as notebooks do, so that the place of a use decides."""
+    definitions = (
+        each for each in code.mentions(name, file) if isinstance(each, FunctionNode | ast.ClassDef)
+    )
+    return sum(scope_of(code, each) is file.tree for each in definitions) > 1
 
 
 def _local_definition(code: Codebase, name: ast.Name) -> Resolution:
