@@ -9,7 +9,7 @@ import click
 
 from torchstray import __version__
 
-_COMMANDS = ("run", "audit", "check", "explain")
+_COMMANDS = ("dry-run", "run", "audit", "check", "explain")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
         return command
 
 

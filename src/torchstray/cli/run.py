@@ -73,7 +73,7 @@ def run(
     if device == NATIVE and gpus > 1:
         raise click.UsageError("--gpus counts simulated devices, and --device native simulates none.")
     if profile or gpu_model or gpu_memory:
-        _require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
+        require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
     from torchstray.mend.automatic import repairing
     from torchstray.running import Program, RunOptions, UnusableProgramError
 
@@ -109,7 +109,7 @@ def launch(program: "Program", options: "RunOptions", publish: Callable[["Outcom
     sys.exit(publish(run_program(program, options)))
 
 
-def _require_cuda(device: str, flag: str) -> None:
+def require_cuda(device: str, flag: str) -> None:
     if device not in DEVICES_WITH_CARDS:
         why = "on real ones, use torch.profiler" if device == NATIVE else "XLA compiles whole graphs instead"
         raise click.UsageError(

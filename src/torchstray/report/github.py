@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from torchstray.report import memory_wording, profile_wording, wording
+from torchstray.report import dry_run, memory_wording, profile_wording, wording
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
@@ -15,6 +15,8 @@ _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 def render(report: Report, sources: Sources) -> str:
     closing = [f"{wording.tally(report)} {report.summary}".rstrip(), *report.caveats]
+    for section in dry_run.sections(report.dry_run, sources):
+        closing += [f"{section.label}: {section.heading}", *section.rows]
     if blocks := wording.not_run(report, sources):
         closing += [wording.NOT_RUN_HEADING, *blocks]
     if report.memory:

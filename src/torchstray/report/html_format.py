@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from torchstray.report import folding, memory_html, profile_html, wording
+from torchstray.report import dry_run, folding, memory_html, profile_html, wording
 from torchstray.report.finding import Finding
 from torchstray.report.markup import element, label, prose
 from torchstray.report.report import Report
@@ -51,6 +51,7 @@ def fragment(report: Report, sources: Sources) -> str:
         *(_finding(finding, sources) for finding in report.findings),
         memory_html.section(report.memory) if report.memory else "",
         profile_html.section(report.profile, sources) if report.profile else "",
+        *map(_section, dry_run.sections(report.dry_run, sources)),
         _not_run(report, sources),
         *(element("div", "caveat", label("caveat") + prose(caveat)) for caveat in report.caveats),
     ]
@@ -72,6 +73,11 @@ def _header(report: Report) -> str:
     title = element("span", "brand", "torchstray") + (pills or element("span", "pill good", "No findings"))
     summary = prose(f"{report.summary} {wording.fixable(report)}".strip())
     return element("header", "header", element("div", "title", title) + element("div", "summary", summary))
+
+
+def _section(section: dry_run.Section) -> str:
+    heading = element("div", "caveat", label(section.label) + prose(section.heading))
+    return heading + (element("pre", "code", "\n".join(map(_text, section.rows))) if section.rows else "")
 
 
 def _not_run(report: Report, sources: Sources) -> str:

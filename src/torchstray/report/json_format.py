@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
+from torchstray.report.dry_run import DryRun
 from torchstray.report.finding import Finding, FixSafety, Location, Severity
 from torchstray.report.memory import DeviceMemory, Fit, MemoryKind
 from torchstray.report.profile import Profile
@@ -28,6 +29,7 @@ def to_data(report: Report) -> dict[str, Any]:
         "complete": report.complete,
         "not_run": [_location_to_data(each.start) | {"end_line": each.end_line} for each in report.not_run],
         "memory": [_memory_to_data(memory) for memory in report.memory],
+        **({"dry_run": _dry_run_to_data(report.dry_run)} if report.dry_run else {}),
         **({"profile": _profile_to_data(report.profile)} if report.profile else {}),
     }
 
@@ -66,6 +68,16 @@ def _location_to_data(location: Location) -> dict[str, Any]:
 
 def _location_from_data(data: Mapping[str, Any]) -> Location:
     return Location(data["file"], data["line"], data.get("cell"))
+
+
+def _dry_run_to_data(dry_run: DryRun) -> dict[str, Any]:
+    return asdict(dry_run) | {
+        "loops": [
+            _location_to_data(each.location) | {"code": each.title, "ran": each.ran, "total": each.total}
+            for each in dry_run.loops
+        ],
+        "branches": [_location_to_data(each.location) | {"code": each.title} for each in dry_run.branches],
+    }
 
 
 def _profile_to_data(profile: Profile) -> dict[str, Any]:

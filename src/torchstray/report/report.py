@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchstray.report.choices import choose
+from torchstray.report.dry_run import DryRun
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.report.memory import DeviceMemory
 from torchstray.report.profile import Profile
@@ -68,6 +69,8 @@ class Report:
     """The user's code that touches tensors, models or devices, and never ran."""
     memory: tuple[DeviceMemory, ...] = field(default=(), repr=False)
     """Of each GPU whose memory was tracked."""
+    dry_run: DryRun | None = field(default=None, repr=False)
+    """What a dry run reached, and its shortcuts."""
 
     def __post_init__(self) -> None:
         if self.faults:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 from urllib.parse import quote
 
-from torchstray.report import wording
+from torchstray.report import dry_run, wording
 from torchstray.report.finding import Finding
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
@@ -22,8 +22,14 @@ Data = dict[str, Any]
 
 def render(report: Report, sources: Sources, version: str) -> str:
     rules = sorted({Rule(finding.rule) for finding in report.findings})
+    sections = dry_run.sections(report.dry_run, sources)
+    shortcuts = (
+        " ".join([f"{each.label}: {each.heading}", "; ".join(each.rows)]).rstrip() for each in sections
+    )
     notices = [
-        {"level": "note", "message": _message(each)} for each in (report.summary, *report.caveats) if each
+        {"level": "note", "message": _message(each)}
+        for each in (report.summary, *shortcuts, *report.caveats)
+        if each
     ]
     run = {
         "tool": {"driver": {"name": "torchstray", "version": version, "rules": list(map(_rule, rules))}},

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchstray.report.choices import SettingError, choose, choose_rule
-from torchstray.report.finding import Severity
+from torchstray.report.finding import Location, Severity
 from torchstray.rules import Rule
 
 FAIL_LEVELS = (Severity.ERROR, Severity.WARNING)
@@ -34,6 +34,8 @@ class Settings:
     baseline: Path | None = None
     exclude: tuple[str, ...] = ()
     """Patterns in the syntax of `.gitignore`, relative to `root`."""
+    whole_loops: tuple[Location, ...] = ()
+    """Those that `dry-run` must not cut. Line 0 stands for every loop of its file."""
     root: Path = field(default_factory=Path.cwd)
     """The directory of the `pyproject.toml` that was read, or else the one where the search began."""
 
@@ -67,14 +69,26 @@ def _settings_from(table: object, file: Path) -> Settings:
     if not isinstance(table, dict):
         raise SettingError(f"{where} must be a table, not {table!r}.")
     values: dict[str, Any] = {}
+    readers = _READERS | {
+        "whole-loops": lambda value: tuple(place_of_loop(each, file.parent) for each in _strings(value))
+    }
     for key, value in table.items():
         try:
-            values[key.replace("-", "_")] = _READERS[choose(key, _READERS, "key")](value)
+            values[key.replace("-", "_")] = readers[choose(key, readers, "key")](value)
         except SettingError as error:
-            culprit = f"`{key}` of {where}" if key in _READERS else where
+            culprit = f"`{key}` of {where}" if key in readers else where
             raise SettingError(f"{culprit}: {error}") from None
     settings = Settings(root=file.parent, **values)
     return replace(settings, baseline=settings.baseline and file.parent / settings.baseline)
+
+
+def place_of_loop(text: str, directory: Path) -> Location:
+    """Read `train.py:42`, or `train.py` for all its loops. A relative name starts from `directory`."""
+    name, _, line = text.rpartition(":")
+    name, line = (name, line) if line.isdecimal() else (text, "0")
+    if not (directory / name).is_file():
+        raise SettingError(f"Expected FILE or FILE:LINE, and there is no file {name!r}.")
+    return Location(str(directory / name), int(line))
 
 
 def _strings(value: object) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from torchstray.report import folding, memory_wording, profile_text, wording
+from torchstray.report import dry_run, folding, memory_wording, profile_text, wording
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
@@ -50,6 +50,10 @@ def _lines(report: Report, sources: Sources, width: int | None) -> Iterator[Line
     if report.memory:
         sentences = wording.printable(memory_wording.in_one_line(report.memory))
         yield from wrapped([("memory:", Role.MARGIN), (f" {sentences}", Role.PLAIN)], width)
+    for section in dry_run.sections(report.dry_run, sources):
+        heading = f" {wording.printable(section.heading)}"
+        yield from wrapped([(f"{section.label}:", Role.MARGIN), (heading, Role.PLAIN)], width)
+        yield from ([(f"  {wording.printable(row)}", Role.PLAIN)] for row in section.rows)
     if blocks := wording.not_run(report, sources):
         yield from wrapped([("not run:", Role.MARGIN), (f" {wording.NOT_RUN_HEADING}", Role.PLAIN)], width)
         yield from ([(f"  {block}", Role.PLAIN)] for block in blocks)

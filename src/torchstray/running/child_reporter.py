@@ -12,7 +12,6 @@ from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.diagnosis import FullDiagnosis
 from torchstray.diagnose.dispatch import Watch
 from torchstray.diagnose.findings import FindingSet
-from torchstray.postmortem import annotate
 from torchstray.report.finding import Finding
 from torchstray.report.report import Report
 from torchstray.running.child_results import ChildResult, new_stem
@@ -29,12 +28,14 @@ class ChildReporter(Watch):
         simulation: Simulation | Hardware,
         diagnosis: FullDiagnosis,
         collect: Callable[[], list[Finding]],
+        explain: Callable[[BaseException], None],
         swallowed: SwallowedErrors,
         step_limit: int | None,
     ) -> None:
         self._simulation = simulation
         self._diagnosis = diagnosis
         self._collect = collect
+        self._explain = explain
         self._swallowed = swallowed
         self._step_limit = step_limit or float("inf")
         self._stem: Path | None = None
@@ -87,7 +88,7 @@ class ChildReporter(Watch):
         if self._simulation.operations > self._inherited.operations and not self._written.reached_steps:
             self._collected = self._collect()
         if error := _fatal_error():
-            self._diagnosis.finding_set.extend(annotate(error, self._diagnosis))
+            self._explain(error)
         self._write(error)
 
     def _write(self, error: BaseException | None = None) -> None:

@@ -67,7 +67,7 @@ class _Run:
 
     def run(self) -> Outcome:
         with self._status_line:
-            self._status_line.enter_context(progress_shown(self._progress))
+            self._status_line.enter_context(progress_shown(self._status))
             with (
                 self._children.followed(join, self._options),
                 self._monitor.installed(self._children.folder, self._pid),
@@ -137,6 +137,10 @@ class _Run:
         if isinstance(self._program, NotebookProgram):
             report = self._program.in_cells(report)
         return Outcome(report, ending.status)
+
+    def _status(self) -> str:
+        shortcuts = self._monitor.shortcuts
+        return self._progress() + (shortcuts.progress() if shortcuts else "")
 
     def _progress(self) -> str:
         devices, children = self._monitor.devices, self._children.result()

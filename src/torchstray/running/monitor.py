@@ -40,6 +40,7 @@ class Monitor(Watch):
         self.profiles = _profiles_for(options, self.diagnosis)
         self.memories = _memories_for(options, self.diagnosis)
         self.devices = _devices_for(options, self.diagnosis)
+        self.shortcuts = options.shortcuts() if options.shortcuts else None
         self._options = options
         self._stop = stop
         self._extras: list[Sequence[Finding]] = []
@@ -51,11 +52,18 @@ class Monitor(Watch):
         self._folder, self._main_pid = folder, main_pid
         with ExitStack() as stack:
             reporter = ChildReporter(
-                self.devices, self.diagnosis, self._all_findings, self.swallowed, self._options.steps
+                self.devices,
+                self.diagnosis,
+                self._all_findings,
+                self.explain,
+                self.swallowed,
+                self._options.steps,
             )
             if self.memories:
                 self.diagnosis.dispatcher.add(self.memories.own, self.memories)
             self.diagnosis.dispatcher.add(*filter(None, [self.profiles]), reporter, self)
+            if self.shortcuts:
+                self.diagnosis.dispatcher.add(self.shortcuts.watch)
             stack.enter_context(self.devices)
             stack.enter_context(self.diagnosis.installed())
             if self.memories:
@@ -69,6 +77,8 @@ class Monitor(Watch):
                 stack.enter_context(rewriting(coverage))
                 if os.getpid() != main_pid:
                     coverage.note_earlier_imports()
+            if self.shortcuts:
+                stack.enter_context(self.shortcuts.installed())
             stack.enter_context(self._open_extras)
             self._extras = [self._open_extras.enter_context(extra()) for extra in self._options.extras]
             yield
@@ -81,6 +91,8 @@ class Monitor(Watch):
         self.diagnosis.finding_set.extend(annotate(error, self.diagnosis))
         if self.memories:
             self.memories.own.on_uncaught(error)
+        if self.shortcuts:
+            self.shortcuts.on_uncaught(error)
 
     def findings(self) -> list[Finding]:
         """Ask while the program's models are alive."""

@@ -64,7 +64,7 @@ class _Prober:
                 self._probe_branches(statement, after, in_model)
 
     def _probe_definition(self, node: _Function | ast.ClassDef, after: str | None, in_model: bool) -> None:
-        if _is_compiled(node):
+        if is_compiled(node):
             return
         if not isinstance(node, ast.ClassDef):
             in_model = in_model or any(self._is_cue(each, False) for each in ast.walk(node.args))
@@ -79,7 +79,7 @@ class _Prober:
         for member in members:
             self._probe_definition(member, after, is_model)
         for member in members:
-            if is_model and after and isinstance(member, _Function) and not _is_compiled(member):
+            if is_model and after and isinstance(member, _Function) and not is_compiled(member):
                 member.body.insert(first_free_index(member.body), _probe(after, member.body[0]))
 
     def _probe_branches(
@@ -138,7 +138,7 @@ def _branches(statement: ast.stmt, header: str) -> Iterator[tuple[str, list[ast.
         yield _first_line(clause), clause.body
 
 
-def _is_compiled(node: _Function | ast.ClassDef) -> bool:
+def is_compiled(node: _Function | ast.ClassDef) -> bool:
     return any(_COMPILERS.search(ast.unparse(decorator)) for decorator in node.decorator_list)
 
 

@@ -1,0 +1,96 @@
+"""`torchstray dry-run`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from torchstray import dry_run as dry_running
+from torchstray.cli.cards import card_options
+from torchstray.cli.options import Reporting, UnusableInput, reporting_options
+from torchstray.cli.run import require_cuda
+from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL, MOST_GPUS
+from torchstray.report.choices import SettingError
+from torchstray.report.finding import Location
+from torchstray.report.settings import place_of_loop
+
+
+def _places(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> tuple[Location, ...]:
+    try:
+        return tuple(place_of_loop(text, Path.cwd()) for text in texts)
+    except SettingError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+@click.command("dry-run", context_settings={"allow_interspersed_args": False})
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as with python -m.")
+@click.option(
+    "--device",
+    type=click.Choice(list(BACKENDS)),
+    default=DEFAULT_DEVICE,
+    show_default=True,
+    help="What to simulate.",
+)
+@click.option(
+    "--gpus",
+    type=click.IntRange(1, MOST_GPUS),
+    metavar="N",
+    default=1,
+    show_default=True,
+    help="How many of them.",
+)
+@card_options
+@click.option(
+    "--whole",
+    metavar="FILE[:LINE]",
+    multiple=True,
+    callback=_places,
+    help="Do not cut the loop on that line.",
+)
+@click.option("--strict", is_flag=True, help="Stop at the first mismatch, as a GPU does.")
+@click.option("--profile", is_flag=True, help="Say what limits a step, and how long the job would take.")
+@reporting_options(stderr=True, near="script")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def dry_run(
+    *,
+    is_module: bool,
+    device: str,
+    gpus: int,
+    gpu_model: str | None,
+    gpu_memory: int | None,
+    whole: tuple[Location, ...],
+    strict: bool,
+    profile: bool,
+    reporting: Reporting,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Go through a whole job at full size, in seconds.
+
+    Heavy arithmetic is skipped and long loops are cut, so that evaluation, saving and resuming are reached.
+    No file is changed. The numbers that the job prints mean nothing.
+
+    Options go before SCRIPT; what follows it is the program's own. SCRIPT can be a notebook.
+    """
+    if profile or gpu_model or gpu_memory:
+        require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
+    job = dry_running.Job(
+        script,
+        args,
+        is_module,
+        device=device,
+        gpus=gpus,
+        strict=strict,
+        profile=profile,
+        gpu_model=gpu_model or DEFAULT_GPU_MODEL,
+        gpu_memory=gpu_memory,
+        whole=(*whole, *reporting.settings.whole_loops),
+    )
+    try:
+        result = dry_running.dry_run(job)
+    except dry_running.UnusableJobError as error:
+        raise UnusableInput(str(error)) from None
+    status = reporting.publish(result.report)
+    sys.exit(status or result.status)

@@ -1,0 +1,100 @@
+"""What the processes of a launch tell the one that launched them. Each entry is written as it happens."""
+
+import io
+import os
+import pickle
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from os import close, write
+from os import open as open_descriptor
+from pathlib import Path
+from typing import TypeVar
+
+from torchstray.report.finding import Location
+from torchstray.report.report import Report
+
+_Entry = TypeVar("_Entry")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One execution of a loop, written when it is cut and again when it is over."""
+
+    location: Location
+    title: str
+    is_training: bool
+    ran: int
+    total: int | None
+    seconds_each: float
+    is_over: bool
+
+
+@dataclass(frozen=True)
+class Forced:
+    """A comparison that was given another answer than the program's own."""
+
+    location: Location
+    title: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that ended a process."""
+
+    summary: str
+    location: Location | None
+    may_follow_cut: bool
+    """Whether it is of a kind that missing iterations, or a branch taken early, can cause."""
+    stand_in_read: Location | None
+    """A line that read a stand-in value which may have caused it."""
+    is_deliberate: bool
+    """The program's own `raise`, `assert` or `exit`."""
+
+
+class Reached(Enum):
+    EVALUATION = auto()
+    SAVE = auto()
+    LOAD = auto()
+
+
+@dataclass(frozen=True)
+class Ended:
+    report: Report
+    status: int
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The program could not be started."""
+
+    reason: str
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "journal"
+        self._written: set[object] = set()
+
+    def add(self, entry: object) -> None:
+        """The file is opened each time, since the program may close any descriptor."""
+        with suppress(OSError):  # The dry run may be over.
+            descriptor = open_descriptor(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            try:
+                write(descriptor, pickle.dumps(entry))
+            finally:
+                close(descriptor)
+
+    def add_once(self, entry: object) -> None:
+        if entry not in self._written:
+            self._written.add(entry)
+            self.add(entry)
+
+    def entries(self, kind: type[_Entry]) -> list[_Entry]:
+        """Those of one kind, oldest first."""
+        entries = []
+        with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):  # A writer may have been killed.
+            stream = io.BytesIO(self._path.read_bytes())
+            while True:
+                entries.append(pickle.load(stream))
+        return [entry for entry in entries if isinstance(entry, kind)]

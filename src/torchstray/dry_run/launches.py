@@ -1,0 +1,109 @@
+"""A whole dry run: the first launch, its retries, and a second launch that resumes."""
+
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchstray.dry_run import retries
+from torchstray.dry_run.job import Job, Plan, UnusableJobError
+from torchstray.dry_run.journal import Reached
+from torchstray.dry_run.launching import UNUSABLE, Launch, launch
+from torchstray.dry_run.merging import merged
+from torchstray.dry_run.resuming import place_to_resume_from
+from torchstray.overlay import Overlay, OverlayError, scratch_overlay
+from torchstray.report.report import Report
+from torchstray.report.sources import Sources
+from torchstray.report.wording import printable
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    status: int
+    """The program's own exit status, or 2 if a shortcut may be what ended it."""
+
+
+def dry_run(job: Job, overlay: Overlay | None = None) -> Result:
+    """Go through the whole job. The program writes to `overlay`, or to one that is then removed."""
+    if not job.is_module and overlay is None and not Path(job.target).exists():
+        raise UnusableJobError(f"can't open file {job.target!r}: no such file or directory")
+    with ExitStack() as stack:
+        try:
+            overlay = overlay or stack.enter_context(scratch_overlay())
+        except OverlayError as error:
+            raise UnusableJobError(str(error)) from None
+        if overlay.warning:
+            _say(overlay.warning)
+        return _DryRun(job, overlay).result()
+
+
+class _DryRun:
+    def __init__(self, job: Job, overlay: Overlay) -> None:
+        self._job, self._overlay = job, overlay
+        self._sources = Sources()
+        self._plan = Plan()
+
+    def result(self) -> Result:
+        first = self._settled_launch()
+        changes = self._overlay.changes()
+        place = None if first.status else place_to_resume_from(self._overlay.searches(), first.reached)
+        second = self._resumed(first, place) if place else None
+        report = merged(first, second, place, changes, self._overlay.caveats())
+        return Result(report, first.status or (second.status if second else 0))
+
+    def _resumed(self, first: Launch, place: Path) -> Launch | None:
+        name = self._sources.name(str(place))
+        _say(f"The job looked for {name} and later wrote there. Launching again, to resume.")
+        self._plan = replace(
+            self._plan, resumed_loops=frozenset(each.location for each in first.cuts if each.is_training)
+        )
+        second = self._settled_launch()
+        if second.failure and Reached.LOAD not in second.reached and _is_refusal_to_overwrite(second):
+            _say("The job refuses to run over its own output, so it does not resume.")
+            return None
+        return second
+
+    def _settled_launch(self) -> Launch:
+        """Launch until the program ends well, or fails in a way that no shortcut explains."""
+        restore = self._overlay.snapshot()
+        attempts = [launch(self._job, self._plan, self._overlay)]
+        while (last := attempts[-1]).failure and (retry := self._retry_for(last)):
+            error = retries.described(last.failure, self._sources)
+            _say(f"{error} may come from a shortcut. Launching again, {retry.change}.")
+            restore()
+            self._plan = retry.plan
+            attempts.append(launch(self._job, self._plan, self._overlay))
+        errors = tuple(finding for attempt in attempts[:-1] for finding in attempt.report.errors)
+        last = replace(last, report=replace(last.report, findings=(*last.report.findings, *errors)))
+        if (doubt := self._doubt_about(attempts)) is None:
+            return last
+        report = replace(last.report, caveats=(*last.report.caveats, doubt), complete=False)
+        return replace(last, report=report, status=UNUSABLE)
+
+    def _retry_for(self, attempt: Launch) -> retries.Retry | None:
+        failure = attempt.failure
+        if failure is None or not failure.may_follow_cut or self._overlay.limit_behind(failure.summary):
+            return None
+        return retries.next_retry(self._plan, attempt.cuts, attempt.forced, self._sources)
+
+    def _doubt_about(self, attempts: list[Launch]) -> str | None:
+        if failure := attempts[-1].failure:
+            limit = self._overlay.limit_behind(failure.summary)
+            return limit or retries.doubt(failure, attempts[-1].cuts, self._sources)
+        if self._plan.unforced and len(attempts) > 1 and (failure := attempts[-2].failure):
+            return retries.doubt_about_branch(failure, self._sources)
+        return None
+
+
+def _is_refusal_to_overwrite(second: Launch) -> bool:
+    failure = second.failure
+    return (
+        failure is not None
+        and not second.cuts
+        and (failure.is_deliberate or "exist" in failure.summary.lower())
+    )
+
+
+def _say(sentence: str) -> None:
+    print(f"torchstray: {printable(sentence)}", file=sys.stderr, flush=True)

@@ -1,0 +1,49 @@
+"""What the rewritten code says of each loop and comparison. It passes them as plain tuples."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from torchstray.report.finding import Location
+
+
+class LoopSite(NamedTuple):
+    file: str
+    line: int
+    title: str
+    """Its header: `for epoch in range(90)`."""
+    is_whole: bool = False
+    """A comment asks not to cut it."""
+
+    @property
+    def location(self) -> Location:
+        return Location(self.file, self.line)
+
+
+class CounterKind(StrEnum):
+    PROGRESS = "progress"
+    """Steps, epochs, or the index of a loop."""
+    TALLY = "tally"
+    """Something else that the program adds to."""
+    PATIENCE = "patience"
+    """Epochs without improvement, or time that has passed. A job need never reach its limit."""
+    SIZE = "size"
+    """The length of something, which may grow or just vary."""
+    BEST = "best"
+    """The best result so far."""
+
+
+class ComparisonSite(NamedTuple):
+    file: str
+    line: int
+    title: str
+    operator: str
+    """`<`, `==`, `in` and so on. `%==` and `%!=` compare a remainder."""
+    left: tuple[str, str] | None
+    """If this side may be a counter: a key that all tests of that variable share, and its `CounterKind`."""
+    right: tuple[str, str] | None
+    is_exit: bool = False
+    """It decides whether a loop is left."""
+
+    @property
+    def location(self) -> Location:
+        return Location(self.file, self.line)

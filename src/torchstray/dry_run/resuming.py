@@ -1,0 +1,25 @@
+"""Whether a job would resume from what it saved."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from torchstray.dry_run.journal import Reached
+from torchstray.overlay import Search
+
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_LIBRARIES_THAT_RESUME = ("trainer_utils.py", "checkpoint_connector.py", "checkpoint.py")
+"""Other libraries look only to avoid a name that is taken."""
+_CHECKPOINTS = {".safetensors", ".ckpt", ".pkl", ".pickle", ".npz", ".distcp"}
+"""Those that `torch.save` need not have written."""
+_NO_CHECKPOINTS = {".log", ".txt", ".csv", ".tsv", ".jsonl", ".png", ".jpg", ".gif", ".mp4", ".wav", ".yaml"}
+
+
+def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached]) -> Path | None:
+    """Where the program looked for a checkpoint, found none, and later wrote one."""
+    for search in searches:
+        file, suffixes = Path(search.file), {path.suffix for path in search.written}
+        if not _LIBRARY_FOLDERS.isdisjoint(file.parts) and file.name not in _LIBRARIES_THAT_RESUME:
+            continue
+        if suffixes & _CHECKPOINTS or (Reached.SAVE in reached and suffixes - _NO_CHECKPOINTS):
+            return search.path
+    return None
