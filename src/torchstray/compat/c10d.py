@@ -1,5 +1,7 @@
 """The private parts of `torch.distributed` through which gloo is put in NCCL's place."""
 
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,6 +24,15 @@ DDP_COLLECTIVES = tuple(
     Internal("torch.distributed", name, "DistributedDataParallel runs this collective from C++.")
     for name in ("_verify_params_across_processes", "_broadcast_coalesced")
 )
+RENDEZVOUS_STORE = Internal(
+    "torch.distributed.rendezvous", "_create_c10d_store", "It waits until every rank has connected."
+)
+CHECKPOINT_RANKS = Internal(
+    "torch.distributed.checkpoint.utils", "_DistWrapper.__init__", "It divides a checkpoint among the ranks."
+)
+CHECKPOINT_COVERAGE = Internal(
+    "torch.distributed.checkpoint.default_planner", "_validate_global_plan", "It wants every rank's shard."
+)
 _WORLD = Internal(_C10D, "_world", "It holds the names that `get_backend` and `get_backend_config` give.")
 
 GATHERS_INTO_ONE = ("_allgather_base", "all_gather_single")
@@ -36,6 +47,8 @@ COLLECTIVES = (
     *("alltoall", "alltoall_base", "all_to_all_single"),
 )
 """The methods of `ProcessGroup`, under the names that any version of torch has for them."""
+FUNCTIONAL_NAMESPACES = frozenset({"_c10d_functional", "_dtensor"})
+"""Their operators return new tensors, and call those of `c10d` from C++."""
 
 
 def backends_of(group: object) -> dict[str, str]:
@@ -55,3 +68,32 @@ def finished_work(results: list[Tensor]) -> Any:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(results)
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+def fake_backend() -> Any:
+    """Torch's backend that talks to nobody. Importing its module registers it."""
+    import_module("torch.testing._internal.distributed.fake_pg")
+    return torch.distributed.Backend("fake")
+
+
+def is_fake(group: Any) -> bool:
+    return bool(group._get_backend(torch.device("cpu")).name() == "fake")
+
+
+def store_in_memory() -> Any:
+    return torch._C._distributed_c10d.HashStore()
+
+
+def group_and_reduction(operator: Any, args: Sequence[Any]) -> tuple[Any, Any]:
+    """Of a call of a `c10d` operator, which gets them boxed. The reduction is None if it has none."""
+    given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
+    distributed: Any = torch.distributed
+    reduction = distributed.ReduceOp.RedOpType(given["reduce_op"].op()) if "reduce_op" in given else None
+    return distributed.ProcessGroup.unbox(given["process_group"]), reduction
+
+
+def results_of(operator: Any, outputs: Any) -> Any:
+    """What a `c10d` operator returns once it has filled `outputs`, its first argument."""
+    tensors = [outputs] if isinstance(outputs, Tensor) else outputs
+    work = finished_work(tensors[0] if tensors and isinstance(tensors[0], list) else tensors).boxed()
+    return (None, work, (outputs, work))[len(operator._schema.returns)]

@@ -19,10 +19,12 @@ T = TypeVar("T")
 
 _AFTER_QUEUES = -100
 _TIME_TO_REPORT = 20.0
-_LIGHTNING_LAUNCHERS = (
-    "lightning.fabric.strategies.launchers.subprocess_script",
-    "lightning_fabric.strategies.launchers.subprocess_script",
+LIGHTNING_LAUNCHERS = tuple(
+    f"{package}.strategies.launchers.subprocess_script"
+    for package in ("lightning.fabric", "lightning_fabric", "lightning.pytorch", "pytorch_lightning")
 )
+STARTS_OTHER_RANKS = ("_SubprocessScriptLauncher", "_call_children_scripts")
+"""A class in each of `LIGHTNING_LAUNCHERS`, and its method."""
 
 
 def at_process_end(callback: Callable[[], object]) -> None:
@@ -89,7 +91,7 @@ def torch_first_in_spawned_children() -> Iterator[None]:
 @contextmanager
 def patient_launchers() -> Iterator[None]:
     """When a rank fails, Lightning kills the first one outright, and that one has the report to write."""
-    with patched_on_import(dict.fromkeys(_LIGHTNING_LAUNCHERS, _delay_killing)):
+    with patched_on_import(dict.fromkeys(LIGHTNING_LAUNCHERS, _delay_killing)):
         yield
 
 

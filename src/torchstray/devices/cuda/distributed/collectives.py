@@ -101,7 +101,7 @@ def _check(machine: Machine, name: str, group: dist.ProcessGroup, tensors: Seque
     if group.bound_device_id and device is not own:
         machine.refuse(refusal(error=dist.DistBackendError(_NOT_BOUND), misplaced=on_gpus[:1]))
         device = own
-    if known is None and name not in c10d.POINT_TO_POINT:
+    if known is None and name not in c10d.POINT_TO_POINT and not c10d.is_fake(group):
         known = machine.part(_Communicators)[group] = _connect(group, device)
     if known and (rival := _rival_for(known, group, device)) is not None:
         error = dist.DistBackendError(_DUPLICATE.format(group.rank(), rival, device.index))
