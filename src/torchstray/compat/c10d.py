@@ -24,6 +24,10 @@ DDP_COLLECTIVES = tuple(
     Internal("torch.distributed", name, "DistributedDataParallel runs this collective from C++.")
     for name in ("_verify_params_across_processes", "_broadcast_coalesced")
 )
+BUILD_BUCKETS, REBUILD_BUCKETS = (
+    Internal("torch.distributed", f"Reducer.{name}", "DistributedDataParallel allocates its buckets here.")
+    for name in ("__init__", "_rebuild_buckets")
+)
 RENDEZVOUS_STORE = Internal(
     "torch.distributed.rendezvous", "_create_c10d_store", "It waits until every rank has connected."
 )

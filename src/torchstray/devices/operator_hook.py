@@ -19,6 +19,7 @@ from torchstray.compat.kernels import composite_hooks_registered, intercept_comp
 from torchstray.compat.operators import (
     OperatorMode,
     has_own_dispatch,
+    is_faking,
     pop_dispatch_mode,
     push_dispatch_mode,
     takes_functions,
@@ -229,7 +230,8 @@ class _Mode(OperatorMode):
     ) -> Any:
         if types and has_own_dispatch(types):
             # A tensor subclass such as DTensor goes first, and we get the operators that it calls.
-            return NotImplemented
+            # Fake tensors, with which it works out shapes, are for their own mode.
+            return func(*args, **(kwargs or {})) if is_faking() else NotImplemented
         # The function mode is on in backward, and would take each operator for a call of the program's.
         with disable_torch_function():
             if takes_functions(func) or (composite := parts_of(func)) is None:

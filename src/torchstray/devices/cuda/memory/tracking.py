@@ -16,7 +16,7 @@ from torchstray.compat.optimizers import UPDATES
 from torchstray.compat.patching import Patch, patched
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
-from torchstray.devices.cuda.memory import optimizers
+from torchstray.devices.cuda.memory import buckets, optimizers
 from torchstray.devices.cuda.memory.fused_hook import FusedMemoryHook
 from torchstray.devices.cuda.memory.hook import MemoryHook
 from torchstray.devices.cuda.memory.tracker import MemoryTracker, pointer_of
@@ -70,6 +70,7 @@ def _install(machine: Machine, tracker: MemoryTracker) -> None:
 
 
 def _patches(tracker: MemoryTracker, hook: MemoryHook) -> Iterator[Patch]:
+    yield from buckets.patches(tracker)
     for update in UPDATES:
         names = list(inspect.signature(inspect.unwrap(update.value)).parameters)
         yield around_internal(update, partial(_update, tracker, update.name, names))
