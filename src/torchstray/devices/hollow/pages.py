@@ -18,6 +18,7 @@ from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
+from torchstray.devices.cuda.memory.tracking import count_resized
 from torchstray.devices.machine import Machine
 from torchstray.devices.replacing import around, simulated_function
 from torchstray.state import tags
@@ -145,6 +146,7 @@ def _resize(machine: Machine, original: Function, storage: UntypedStorage, size:
     if storage.resizable() or not isinstance(values_in(storage), Hollow):
         return original(storage, size)
     storage_dict(storage)[_STATED_SIZE] = size
+    count_resized(machine, storage)
     return storage
 
 

@@ -29,10 +29,10 @@ class CollectiveHook(OperatorHook):
             collective = _Collective(call, proceed)
             rule(collective, *call.args[:2])
             return c10d.results_of(call.operator, call.args[0])
-        if namespace in c10d.FUNCTIONAL_NAMESPACES and not is_faking():
-            if composite := describe(call.operator).composite:
-                with dispatch_mode_entered(_Parts(self, call, proceed)):
-                    return composite(*call.args, **call.kwargs)
+        is_functional = namespace in c10d.FUNCTIONAL_NAMESPACES and not is_faking()
+        if is_functional and (composite := describe(call.operator).composite):
+            with dispatch_mode_entered(_Parts(self, call, proceed)):
+                return composite(*call.args, **call.kwargs)
         return proceed(call)
 
 
@@ -49,7 +49,9 @@ class _Parts(OperatorMode):
         return self._hook.run(_part_of(self._whole, func, args, kwargs or {}), self._proceed)
 
 
-def _part_of(whole: OperatorCall, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OperatorCall:
+def _part_of(
+    whole: OperatorCall, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> OperatorCall:
     inputs = tensors_in((*args, *kwargs.values()))
     return replace(whole, operator=operator, args=args, kwargs=kwargs, inputs=inputs)
 
@@ -116,7 +118,11 @@ class _Collective:
             return _mark_as_stand_in(output)
         if output.shape != source.shape and output.is_contiguous():
             output = output.view(-1, *source.shape)
-        if output.dtype is torch.uint8 and values_in(original) is None and storage.nbytes() <= _MOST_REAL_BYTES:
+        if (
+            output.dtype is torch.uint8
+            and values_in(original) is None
+            and storage.nbytes() <= _MOST_REAL_BYTES
+        ):
             # These are the bytes of a pickled object, which must arrive whole.
             output.copy_(source)
             return set_values(storage, None)

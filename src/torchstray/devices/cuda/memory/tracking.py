@@ -77,7 +77,7 @@ def _patches(tracker: MemoryTracker, hook: MemoryHook) -> Iterator[Patch]:
     yield around(
         torch, "clear_autocast_cache", partial(_clear_casts, hook), "It frees the 16-bit copies of weights."
     )
-    yield around(UntypedStorage, "resize_", partial(_resize, tracker), "FSDP frees its weights so.")
+    yield around(UntypedStorage, "resize_", _resize, "FSDP frees its weights so.")
     yield around(Tensor, "set_", partial(_set, tracker), "`torch.load` and `deepcopy` make tensors so.")
 
 
@@ -159,13 +159,15 @@ def _clear_casts(hook: MemoryHook, machine: Machine, original: Function) -> None
     hook.clear_autocast_cache()
 
 
-def _resize(
-    tracker: MemoryTracker, machine: Machine, original: Function, storage: UntypedStorage, size: int
-) -> Any:
+def _resize(machine: Machine, original: Function, storage: UntypedStorage, size: int) -> Any:
     result = original(storage, size)
-    if pointer := pointer_of(storage):
-        tracker.count(storage, pointer.gpu.device, MemoryKind.OTHER)
+    count_resized(machine, storage)
     return result
+
+
+def count_resized(machine: Machine, storage: UntypedStorage) -> None:
+    if (tracker := running_tracker(machine)) and (pointer := pointer_of(storage)):
+        tracker.count(storage, pointer.gpu.device, MemoryKind.OTHER)
 
 
 def _set(tracker: MemoryTracker, machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
