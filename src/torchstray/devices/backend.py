@@ -1,6 +1,7 @@
 """What sets one kind of accelerator apart from another."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,8 @@ class Backend:
     """They see, refuse or replace its operators."""
     late_patches: Mapping[str, PatchesFor] = field(default_factory=dict)
     """Patches for modules that the program may import, by name."""
+    surroundings: Callable[["Machine"], AbstractContextManager[object]] = nullcontext
+    """Anything else to have in force while it is simulated."""
     fork_error: str | None = None
     """The error for using it in a forked child after the parent has, or None if that works."""
     has_generators: bool = False

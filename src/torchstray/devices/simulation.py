@@ -123,6 +123,7 @@ class Simulation:
             patched(backend.patches(machine)),
             patched_on_import({**LATE_PATCHES, **backend.late_patches}),
             machine.started(),
+            backend.surroundings(machine),
         ):
             forget_device_modules()
             eager_from_the_start(machine)

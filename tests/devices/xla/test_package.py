@@ -43,7 +43,7 @@ def test_a_tpu_script_trains(xla, capsys):
                 xm.add_step_closure(lambda loss: losses.append(loss.item()), (loss,))
         xm.master_print(ordinal, torch_xla.runtime.world_size())
 
-    xmp.spawn(train, args=(3,), nprocs=8)
+    xmp.spawn(train, args=(3,))
     assert len(losses) == 3
     assert losses[2] < losses[0]
     assert capsys.readouterr().out == "0 1\n"
@@ -81,7 +81,7 @@ def test_a_saved_state_dict_keeps_its_metadata_and_loads_without_the_simulation(
     [
         ("import torch_xla.distributed.fsdp", "torch_xla.distributed.fsdp"),
         ("from torch_xla.core.xla_model import all_to_all", "torch_xla.core.xla_model.all_to_all"),
-        ("import torch_xla.debug.metrics as met; met.metrics_report()", "metrics.metrics_report"),
+        ("import torch_xla.debug.metrics as met; met.metric_data('a')", "metrics.metric_data"),
         ("import torch_xla; torch_xla._XLAC", "torch_xla._XLAC"),
     ],
 )
@@ -126,3 +126,39 @@ def test_under_cuda_an_installed_torch_xla_is_absent_too(installed):
         with pytest.raises(ModuleNotFoundError, match="--device xla"):
             importlib.import_module("torch_xla")
     assert importlib.import_module("torch_xla").is_real
+
+
+def test_what_torch_xla_has_dropped_is_the_program_s_fault(xla):
+    import torch_xla.core.xla_model as xm
+    import torch_xla.distributed.xla_multiprocessing as xmp
+
+    with pytest.raises(AttributeError, match="global_ordinal") as raised:
+        xm.get_ordinal()
+    assert not isinstance(raised.value, NotSimulatedError)
+    with pytest.raises(ValueError, match=r"Unsupported nprocs \(8\)"):
+        xmp.spawn(print, nprocs=8)
+
+
+def test_a_seed_is_the_device_s_alone(xla):
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    on_cpu, draws = torch.get_rng_state(), []
+    for _ in range(2):
+        torch_xla.manual_seed(7)
+        draws.append(torch.rand(3, device="xla").tolist())
+    assert draws[0] == draws[1]
+    assert xm.get_rng_state() == 7
+    assert torch.equal(torch.get_rng_state(), on_cpu)
+
+
+def test_a_script_can_log_its_rate_and_metrics(xla):
+    import torch_xla.core.xla_model as xm
+    import torch_xla.debug.metrics as met
+
+    tracker = xm.RateTracker()
+    tracker.add(128)
+    assert tracker.rate() > 0
+    assert "no metrics" in met.metrics_report()
+    assert xm.get_memory_info()["bytes_limit"] > 0
+    assert "made-up" in xla.caveats[0]

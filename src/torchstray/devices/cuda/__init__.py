@@ -17,6 +17,7 @@ from torchstray.devices.cuda import (
     streams,
     wrappers,
 )
+from torchstray.devices.cuda.gpu_libraries import steering_to_plain_paths
 from torchstray.devices.cuda.memory import api as memory
 from torchstray.devices.machine import Machine
 from torchstray.devices.mixing.storage import checked_set
@@ -33,6 +34,7 @@ BACKEND = Backend(
     name="cuda",
     mixing_rules="torchstray.devices.mixing.cuda",
     patches=_patches,
+    surroundings=steering_to_plain_paths,
     handlers=histograms.handlers(),
     late_patches=limits.LATE_PATCHES | distributed.LATE_PATCHES,
     missing_device=lambda device: torch.AcceleratorError("CUDA error: invalid device ordinal"),

@@ -5,7 +5,7 @@ run. It gets a generator of its own only when the program sets it to a state tha
 gives that up when the two agree again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -19,6 +19,7 @@ from torchstray.devices.backend import Function
 from torchstray.devices.cuda.runtime import gpu
 from torchstray.devices.events import Operand
 from torchstray.devices.machine import DeviceLike, Machine
+from torchstray.devices.own_generators import OwnGenerators, draw_from_own_generator
 from torchstray.devices.replacing import around, replace_functions, simulated_class
 from torchstray.state import tags
 from torchstray.state.tags import CPU
@@ -58,10 +59,6 @@ class GpuGenerator(Generator):
         return torch.Generator, (torch.device("cpu", min(number, _LAST_INDEX)),), state
 
 
-class _OwnGenerators(dict[torch.device, Generator]):
-    """Of the GPUs that do not draw from the CPU's."""
-
-
 class _DefaultGenerator(GpuGenerator):
     """One of `torch.cuda.default_generators`, through which the functions of `torch.cuda.random` work."""
 
@@ -84,13 +81,13 @@ class _DefaultGenerator(GpuGenerator):
         return self.manual_seed(Generator().seed()).initial_seed()
 
     def _in_use(self) -> Generator:
-        return self.machine.part(_OwnGenerators).get(self.device, torch.default_generator)
+        return self.machine.part(OwnGenerators).get(self.device, torch.default_generator)
 
     def _switch_to(self, generator: Generator) -> Generator:
-        self.machine.part(_OwnGenerators)[self.device] = generator
+        self.machine.part(OwnGenerators)[self.device] = generator
         _rejoin(self.machine)
-        if self.machine.part(_OwnGenerators):
-            self.machine.wrap_calls(_draw_from_own_generator)
+        if self.machine.part(OwnGenerators):
+            self.machine.wrap_calls(draw_from_own_generator)
         return self
 
 
@@ -131,7 +128,7 @@ def _manual_seed_all(machine: Machine, original: Function, /, seed: int) -> None
     caller = frame_beyond_ours()
     if caller is not None and caller.f_globals is vars(torch.random):
         # `torch.manual_seed` or `torch.seed`, which gives the CPU the same seed.
-        machine.part(_OwnGenerators).clear()
+        machine.part(OwnGenerators).clear()
     else:
         original(seed)
 
@@ -150,23 +147,8 @@ def _check_state(machine: Machine, state: object) -> None:
 
 
 def _rejoin(machine: Machine) -> None:
-    own = machine.part(_OwnGenerators)
+    own = machine.part(OwnGenerators)
     with disable_torch_function():
         for device, generator in list(own.items()):
             if torch.equal(generator.get_state(), torch.default_generator.get_state()):
                 del own[device]
-
-
-def _draw_from_own_generator(machine: Machine, device: torch.device, call: Callable[[], Any]) -> Any:
-    own = machine.part(_OwnGenerators).get(device)
-    if own is None:
-        return call()
-    shared = torch.default_generator
-    with machine.lock:
-        saved = shared.get_state()
-        shared.set_state(own.get_state())
-        try:
-            return call()
-        finally:
-            own.set_state(shared.get_state())
-            shared.set_state(saved)

@@ -1,6 +1,7 @@
 """The everyday functions of `torch_xla`, for one process with one device that computes at once."""
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstray.devices import machine as machines
+from torchstray.devices.own_generators import OwnGenerators, draw_from_own_generator
 from torchstray.devices.xla.nested import map_tensors
 
 
@@ -41,7 +43,7 @@ def device_count() -> int:
     return len(_machine().devices)
 
 
-def get_xla_supported_devices(devkind: str | None = None, max_devices: int | None = None) -> list[str]:
+def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
     return [str(each) for each in devices()[:max_devices]]
 
 
@@ -95,8 +97,27 @@ def fetch_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
-def manual_seed(seed: int, device: object = None) -> None:
-    torch.default_generator.manual_seed(seed)
+def manual_seed(seed: int, device: str | None = None) -> None:
+    """It seeds the device, and leaves the CPU's generator alone."""
+    machine = _machine()
+    machine.part(OwnGenerators)[machine.resolve(device or "xla")] = torch.Generator().manual_seed(seed)
+    machine.wrap_calls(draw_from_own_generator)
+
+
+def get_rng_state(device: str | None = None) -> int:
+    """XLA's state is a seed."""
+    machine = _machine()
+    generator = machine.part(OwnGenerators).get(machine.resolve(device or "xla"), torch.default_generator)
+    return generator.initial_seed()
+
+
+def get_memory_info(device: object = None) -> dict[str, int]:
+    _machine().add_caveat("XLA's memory is not simulated, so `get_memory_info` gave made-up figures.")
+    return {"bytes_used": 0, "bytes_limit": 16 * 2**30, "peak_bytes_used": 0}
+
+
+def metrics_report(counter_names: object = None, metric_names: object = None) -> str:
+    return "torchstray's stand-in for torch_xla keeps no metrics.\n"
 
 
 def master_print(*args: object, fd: TextIO | None = None, local: bool = False, flush: bool = False) -> None:
@@ -132,6 +153,34 @@ def rendezvous(tag: str, payload: bytes = b"", replicas: object = ()) -> list[by
 def launch(fn: Callable[..., object], args: Iterable[Any] = (), *others: Any, **options: Any) -> None:
     _machine().add_caveat("torch_xla's processes ran as one, with ordinal 0.")
     fn(0, *args)
+
+
+def spawn(
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    nprocs: int | None = None,
+    *others: Any,
+    **options: Any,
+) -> None:
+    if nprocs not in (None, 1):
+        raise ValueError(f"Unsupported nprocs ({nprocs}). Please use nprocs=1 or None (default).")
+    launch(fn, args)
+
+
+class RateTracker:
+    """Items per second, with no smoothing."""
+
+    def __init__(self, smooth_factor: float | None = None) -> None:
+        self._started = time.perf_counter()
+        self._items = 0.0
+
+    def add(self, count: float) -> None:
+        self._items += count
+
+    def global_rate(self) -> float:
+        return self._items / max(time.perf_counter() - self._started, 1e-9)
+
+    rate = global_rate
 
 
 class MpDeviceLoader:

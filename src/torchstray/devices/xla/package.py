@@ -40,11 +40,10 @@ _MODULES: dict[str, Mapping[str, object]] = {
     "torch_xla.core": {},
     "torch_xla.core.xla_model": {
         **{f"REDUCE_{name.upper()}": name for name in ("sum", "mul", "and", "or", "min", "max")},
-        **dict.fromkeys(["get_ordinal", "get_local_ordinal"], _ZERO),
         **dict.fromkeys(
             ["wait_device_ops", "reduce_gradients", "set_replication", "broadcast_master_param"], _NOTHING
         ),
-        "xrt_world_size": _ONE,
+        "get_local_ordinal": _ZERO,
         "is_master_ordinal": returns(True),
         "xla_device_hw": returns("TPU"),
         "xla_device": api.xla_device,
@@ -55,6 +54,9 @@ _MODULES: dict[str, Mapping[str, object]] = {
         "optimizer_step": api.optimizer_step,
         "_fetch_gradients": api.fetch_gradients,
         "set_rng_state": api.manual_seed,
+        "get_rng_state": api.get_rng_state,
+        "get_memory_info": api.get_memory_info,
+        "RateTracker": api.RateTracker,
         "master_print": api.master_print,
         "save": api.save,
         "send_cpu_data_to_device": api.send_cpu_data_to_device,
@@ -69,13 +71,16 @@ _MODULES: dict[str, Mapping[str, object]] = {
         "ParallelLoader": api.ParallelLoader,
     },
     "torch_xla.distributed.xla_multiprocessing": {
-        "spawn": api.launch,
+        "spawn": api.spawn,
         "MpModelWrapper": api.MpModelWrapper,
         "MpSerialExecutor": api.MpSerialExecutor,
     },
+    "torch_xla.debug.metrics": {
+        **dict.fromkeys(["metrics_report", "short_metrics_report"], api.metrics_report),
+        **dict.fromkeys(["clear_all", "clear_counters", "clear_metrics"], _NOTHING),
+    },
     # Scripts and libraries import these whether or not they use them.
     "torch_xla.debug": {},
-    "torch_xla.debug.metrics": {},
     "torch_xla.debug.profiler": {},
     "torch_xla.distributed.spmd": {},
     "torch_xla.distributed.xla_backend": {},
@@ -85,6 +90,12 @@ _MODULES: dict[str, Mapping[str, object]] = {
     "torch_xla.utils.utils": {},
     "torch_xla.utils.serialization": {},
 }
+
+_REMOVED = {
+    "torch_xla.core.xla_model.get_ordinal": "torch_xla.runtime.global_ordinal",
+    "torch_xla.core.xla_model.xrt_world_size": "torch_xla.runtime.world_size",
+}
+"""Names that old scripts use and torch_xla 2.7 removed, each with its successor."""
 
 _SEARCH_PATH = f"{__file__}/torch_xla"
 """Where Python looks for any other submodule. No such folder can exist; `_NoOtherModules` answers for it."""
@@ -124,6 +135,10 @@ def _module(name: str, contents: Mapping[str, object]) -> ModuleType:
 
 
 def _missing_name(module: str, name: str) -> NoReturn:
+    if successor := _REMOVED.get(f"{module}.{name}"):
+        error = AttributeError(f"module {module!r} has no attribute {name!r}")
+        error.add_note(f"torch_xla 2.7 removed it. Use {successor}.")
+        raise error
     raise NameNotSimulatedError(_not_simulated(f"{module}.{name}"))
 
 
