@@ -37,15 +37,17 @@ def device_code(device: torch.device, location: Location | None, stack: list[Fra
     in_model = function is not None and _is_model_method(function, scope)
     if running is None and function and in_model:
         return _guess(function) or _OWN_WEIGHTS
-    for code in _candidates(scope, location, function):
+    weights = models_at(replace(scope, location=location)) if function else ()
+    model = next((code for code, weight in weights if device_of(weight) == device), None)
+    # A model may be moved again, so its own code had better not name a global.
+    for code in _candidates(replace(scope, globals={}) if model == "self" else scope, location, function):
         value = scope.value(ast.parse(code, mode="eval").body)
         if names_device(value, device) and (function or _is_set_before(code.partition(".")[0], location)):
             return code
         if is_a(value, Tensor) and device_of(value) == device:
             return f"{code}.device"
-    for code, weight in models_at(replace(scope, location=location)) if function else ():
-        if device_of(weight) == device:
-            return f"next({code}.parameters()).device"
+    if model:
+        return f"next({model}.parameters()).device"
     guess = _guess(function) if function and running is None and function.name != "__init__" else None
     return guess or f'"{str(device).removesuffix(":0")}"'
 

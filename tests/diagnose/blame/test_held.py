@@ -242,3 +242,29 @@ def test_an_override_that_calls_its_base_by_name_is_not_blamed(as_marked):
 def test_the_ending_names_the_raise_and_not_the_cleanup(run):
     outcome = run("try:\n    raise ValueError\nfinally:\n    x = 1\n")
     assert any("ValueError at train.py:14" in caveat for caveat in outcome.report.caveats)
+
+
+def test_a_stray_in_a_scripted_child(as_marked):
+    as_marked("""
+        class Scale(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table = torch.ones(4)  # error: unregistered-tensor 1.table
+            def forward(self, x):
+                return x * self.table
+        nn.Sequential(nn.Linear(4, 4), torch.jit.script(Scale())).cuda()(ones())
+    """)
+
+
+@pytest.mark.slow
+def test_metrics_of_a_library_in_a_dict_are_blamed_once(as_marked):
+    pytest.importorskip("torchmetrics")
+    as_marked("""
+        from torchmetrics.classification import MulticlassRecall
+        class Model(nn.Linear):
+            def __init__(self):
+                super().__init__(4, 4)
+                self.metrics = {"recall": MulticlassRecall(4)}  # error: unregistered-module metrics['recall']
+        model = Model().cuda()
+        model.metrics["recall"](ones(), torch.arange(2, device="cuda"))
+    """)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torchstray.analysis.history import Verdict, history_of
 from torchstray.analysis.scopes import Scope, is_a
 from torchstray.analysis.source import is_probe, own_nodes, statement_at
-from torchstray.analysis.stack import frames, location_of, receivers, user_frame
+from torchstray.analysis.stack import frames, is_installed, location_of, receivers, user_frame
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.compat.storage import memory_of
@@ -36,7 +36,7 @@ from torchstray.diagnose.containment import contained
 from torchstray.diagnose.findings import FindingSet
 from torchstray.diagnose.watches.live_objects import LiveObjects, tensors_in
 from torchstray.diagnose.watches.moves import MoveWatch
-from torchstray.report.finding import Finding
+from torchstray.report.finding import Finding, Location
 from torchstray.report.text import describe
 from torchstray.rules import Rule
 from torchstray.state.tags import site_of
@@ -69,6 +69,7 @@ class Blame(Observer):
         self._finding_set = finding_set
         self._known: OrderedDict[Hashable, tuple[Verdict, str]] = OrderedDict()
         self._simulation = object()
+        self._failing_lines: set[Location | None] = set()
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         stack = list(frames())
@@ -83,6 +84,7 @@ class Blame(Observer):
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.popitem(last=False)
             if not probing:
+                self._failing_lines.add(context.used_at)
                 self._finding_set.extend(findings)
         verdict, note = known
         if note:
@@ -106,6 +108,10 @@ class Blame(Observer):
                 context.close(memory)
                 context.is_excused = True
                 yield from findings
+        # A library's own copy of what this line was already blamed for needs no finding of last resort.
+        sites = (site_of(each.tensor) for each in context.mismatch.misplaced)
+        if context.used_at in self._failing_lines and all(site and is_installed(site.file) for site in sites):
+            context.is_excused = True
         verdicts = (self._findings_of(memory_of(weight)) for weight in weights)
         if cause := next((f for each in verdicts for f in each if f.rule is Rule.DEVICE_MISMATCH), None):
             context.close_all()

@@ -95,7 +95,9 @@ def made_on_device(
     ]
     is_tuple = isinstance(getattr(statement, "value", None), ast.Tuple)  # Such as an LSTM's two states.
     calls = calls_in(ast.Expr(made[0]) if made and made[0] and not is_tuple else statement)
-    factories = [call for call in calls if remedies.called_name(call) == operation and call.args]
+    factories = [
+        call for call in calls if operation and remedies.called_name(call) == operation and call.args
+    ]
     if factories:
         edits: dict[ast.AST, str] = {call: remedies.with_device(call, device) for call in factories}
         return remedies.all_edited(statement, edits) if whole or len(edits) > 1 else edits[factories[0]]

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from torch.optim import Optimizer
 
+from torchstray.analysis.classes import source_of
 from torchstray.analysis.history import Creation, history_of
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.stack import Phase, receivers, variables_of
-from torchstray.analysis.strays import find_strays, kind_of, stray_around
+from torchstray.analysis.strays import classify, find_strays, kind_of, stray_around
 from torchstray.compat.modules import CALL_CODE
 from torchstray.compat.storage import memory_of
 from torchstray.diagnose.blame.calls import made_by_a_call
@@ -116,6 +118,8 @@ def _is_passing_through(context: MismatchContext, model: ModelIndex, reference: 
 def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Reference) -> Finding:
     if context.source.type == "meta":
         return leftover(model, reference, "is still on meta, and has no values", **context.evidence)
+    if carrier := _unmoved_carrier(context, reference):
+        return _blame_carrier(context, model, carrier, reference)
     move = context.moves.last_of(model.root)
     creations = history_of(reference.value).creations
     since_move = [
@@ -140,6 +144,30 @@ def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Ref
         message_tail = f"is on {context.source}, but meets tensors on {context.target}"
     context.explained += _siblings(model, reference)
     return finding_for(stray_around(model, reference), Severity.ERROR, message_tail, **context.evidence)
+
+
+def _unmoved_carrier(context: MismatchContext, reference: Reference) -> Reference | None:
+    """Its module, if no move reached it and it moves its own attributes, as those of torchmetrics do."""
+    holder = reference.attribute.parent
+    if reference.registered or holder is None or context.source.type != "cpu":
+        return None
+    if "_apply" not in source_of(type(holder.value)).methods:
+        return None
+    reaching = takewhile(lambda step: step.slot is ReferenceKind.CHILD, holder.lineage())
+    modules = [holder.value, *(step.parent.value for step in reaching if step.parent)]
+    return None if any(map(context.moves.last_of, modules)) else holder
+
+
+def _blame_carrier(
+    context: MismatchContext, model: ModelIndex, carrier: Reference, reference: Reference
+) -> Finding:
+    own = [each for each in model.tensors if carrier in each.lineage()]
+    context.explained += [memory_of(each.value) for each in own]
+    if carrier.registered:
+        return blame_registered(context, model, reference)
+    subject = next(step for step in carrier.lineage() if step.slot is not ReferenceKind.CHILD)
+    message_tail = f"stayed on {context.source} when {model.name} moved to {context.target}"
+    return finding_for(classify(model, subject, own), Severity.ERROR, message_tail, **context.evidence)
 
 
 def _siblings(model: ModelIndex, reference: Reference) -> list[Memory]:

@@ -39,7 +39,9 @@ def unmoved_input(
     """For a tensor that is a variable of the function at `here`, or an item of one."""
     path, bound = as_code(variable, reference.path), binding_that_ran(variable, here, reference.value)
     statement, device = statement_at(bound), context.device_code(bound)
-    if bound is None or (reference.parent and _is_empty(assigned_to(variable, statement))):
+    if inline := _moved_in_comprehension(variable, reference, here, context.device_code(here)):
+        bound, remedy = here, inline
+    elif bound is None or (reference.parent and _is_empty(assigned_to(variable, statement))):
         bound = made_at or here
         remedy = made_on_device(context, bound, _operation_at(context, bound))
     elif isinstance(statement, ast.Assign) and (factory := _factory(statement, reference)):
@@ -47,6 +49,21 @@ def unmoved_input(
     else:
         remedy = f"{_moved_items(variable, reference, device, here)}  # {_following(statement)}"
     return _unmoved(context, path, bound, _INPUTS_STAY, remedy)
+
+
+def _moved_in_comprehension(variable: str, reference: Reference, here: Location, device: str) -> str | None:
+    """The statement, with a variable of its own comprehension moved wherever it is read."""
+    if (statement := statement_at(here)) is None:
+        return None
+    nodes = list(own_nodes(statement))
+    targets = (
+        each for loop in nodes if isinstance(loop, ast.comprehension) for each in ast.walk(loop.target)
+    )
+    if variable not in (getattr(each, "id", None) for each in targets):
+        return None
+    moved = f"torchstray.move({variable}, {device})" if reference.parent else f"{variable}.to({device})"
+    reads = (each for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load))
+    return remedies.all_edited(statement, {each: moved for each in reads if each.id == variable})
 
 
 def _following(statement: ast.stmt | None) -> str:

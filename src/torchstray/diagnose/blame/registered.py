@@ -24,7 +24,8 @@ from torchstray.state.tags import device_of, site_of
 
 def blame_registered(context: MismatchContext, model: ModelIndex, reference: Reference) -> Finding:
     """Blame the largest part of the model that is off the device with this tensor."""
-    if bypass := bypassing_override(model, reference, f"stayed on {context.source}", **context.evidence):
+    bypass = bypassing_override(model, reference, f"stayed on {context.source}", **context.evidence)
+    if bypass and reference.registered:
         return bypass
     on_target = (each for each in model.registered if device_of(each.value) == context.target)
     moved = {step for each in on_target for step in each.lineage()}
@@ -44,7 +45,7 @@ def blame_registered(context: MismatchContext, model: ModelIndex, reference: Ref
         location,
         rule=Rule.DEVICE_MISMATCH,
         message=f"{name} is on {context.source}, but meets tensors on {context.target}",
-        path=part.path or f"{variable}.{model.registered[0].path}",
+        path=part.path or f"{variable}.{next(iter(model.registered), reference).path}",
         detail=detail,
         help=remedy,
     )
@@ -161,8 +162,11 @@ def _not_moved(
 
 def _construction(statement: ast.stmt | None, module: object) -> ast.Call | None:
     """The one call in the statement that builds a module of this class, or copies one."""
-    calls = [call for call in calls_in(statement) if remedies.called_name(call) == type(module).__name__]
-    calls = calls or [call for call in calls_in(statement) if remedies.called_name(call) == "deepcopy"]
+    named = [(remedies.called_name(call), call) for call in calls_in(statement)]
+    calls = [call for name, call in named if name == type(module).__name__]
+    # `torchmetrics.Accuracy(...)` gives a `MulticlassAccuracy`.
+    calls = calls or [c for name, c in named if name[:1].isupper() and type(module).__name__.endswith(name)]
+    calls = calls or [call for name, call in named if name == "deepcopy"]
     return calls[0] if len(calls) == 1 and isinstance(module, nn.Module) else None
 
 

@@ -1,10 +1,11 @@
 """Explaining the errors that end a program on the device, and that are no mix of devices."""
 
 import ast
+import sys
 from types import FrameType
 
 from torchstray.analysis.scopes import failing_node
-from torchstray.analysis.source import is_caught, statement_at
+from torchstray.analysis.source import is_caught, is_probe, statement_at
 from torchstray.analysis.stack import (
     frames,
     is_installed,
@@ -13,6 +14,7 @@ from torchstray.analysis.stack import (
     user_frame,
     user_location,
 )
+from torchstray.compat.frames import is_internal
 from torchstray.devices.events import Failure, Observer
 from torchstray.diagnose.dtypes import blame_dtype
 from torchstray.diagnose.findings import FindingSet, finding_at, first_line, format_location
@@ -28,7 +30,7 @@ _NOTE = "torchstray: "
 
 
 class FailureWatch(Observer):
-    """An error that the program's own code recovers from is no finding."""
+    """Adds a finding for each error that it can explain, and a note to the error."""
 
     def __init__(self, live_objects: LiveObjects, finding_set: FindingSet) -> None:
         self._live_objects = live_objects
@@ -38,8 +40,7 @@ class FailureWatch(Observer):
         error, stack = failure.error, list(frames())
         if any(str(note).startswith(_NOTE) for note in getattr(error, "__notes__", ())):
             return
-        own = (location_of(frame) for frame in stack if not is_installed(frame.f_code.co_filename))
-        if any(is_caught(location, type(error).__name__) for location in own):
+        if _is_expected(error, stack):
             return
         if "in forked subprocess" in str(error):
             finding: Finding | None = _cuda_after_fork(error, stack)
@@ -50,6 +51,19 @@ class FailureWatch(Observer):
         if finding:
             self._finding_set.extend([finding])
             error.add_note(_NOTE + describe(finding))
+
+
+def _is_expected(error: Exception, stack: list[FrameType]) -> bool:
+    """Whether a library recovers from it, or the user's own line tries the call on purpose."""
+    name = type(error).__name__
+    for frame in (each for each in stack if not is_internal(each.f_code.co_filename)):
+        if not is_installed(frame.f_code.co_filename):
+            return is_probe(location_of(frame), name)
+        # `multiprocessing` and `threading` catch every error, only to print it.
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in sys.stdlib_module_names and is_caught(location_of(frame), name):
+            return True
+    return False
 
 
 def _cuda_after_fork(error: Exception, stack: list[FrameType]) -> Finding:
