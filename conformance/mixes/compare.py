@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from conformance.mixes import everyday, verdicts
+from conformance.mixes import verdicts
 from conformance.mixes.record import SUITES
-from conformance.mixes.trials import DEVICES, Trial, attempt, attempt_on_cpu, is_ok, tensors_of
 from torchstray.devices.simulation import Simulation
+from torchstray.selfcheck import mix_probes
+from torchstray.selfcheck.outcomes import is_ok
+from torchstray.selfcheck.trials import DEVICES, Trial, attempt, attempt_on_cpu, tensors_of
 
 _LEAST_REFUSED = {"cuda": 0.99, "xla": 0.96}
 
@@ -54,7 +56,7 @@ def accepted_list() -> dict[str, str]:
     """The simulation's outcome for each mix in accepted.toml."""
     entries = tomllib.loads(Path(__file__).with_name("accepted.toml").read_text())["accepted"]
     mixes = [
-        (text, everyday.trial(text), placement) for entry in entries for text, placement in entry["mixes"]
+        (text, mix_probes.trial(text), placement) for entry in entries for text, placement in entry["mixes"]
     ]
     with Simulation("cuda"):
         return {

@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unfl
 
 from conformance.mixes import isolation
 from conformance.mixes.record import SUITES, start_xla
-from conformance.mixes.trials import Trial, attempt, is_ok
 from torchstray.compat.operators import OperatorMode, describe
+from torchstray.selfcheck.outcomes import is_ok
+from torchstray.selfcheck.trials import Trial, attempt
 
 _TABLE = Path(__file__).parents[2] / "src/torchstray/devices/xla/measured.json"
 _CALLS_AN_OPERATOR = 3

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from conformance.mixes.trials import Trial, attempt_on_cpu, is_ok
+from torchstray.selfcheck.outcomes import is_ok
+from torchstray.selfcheck.trials import Trial, attempt_on_cpu
 
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bool)
 # These would read past the end of a 0-dim weight.

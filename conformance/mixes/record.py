@@ -10,16 +10,17 @@ from unittest import mock
 import torch
 
 from conformance import null_driver
-from conformance.mixes import everyday, isolation, opinfo, verdicts
-from conformance.mixes.trials import DEVICES, Trial, attempt, is_ok
+from conformance.mixes import isolation, opinfo, verdicts
+from torchstray.selfcheck import mix_probes
+from torchstray.selfcheck.trials import Trial, attempt, is_telling
 
-SUITES = {"everyday": everyday, "opinfo": opinfo}
+SUITES = {"everyday": mix_probes, "opinfo": opinfo}
 _CUDNN_REFUSED = "CUDNN_STATUS_NOT_INITIALIZED"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=DEVICES)
+    parser.add_argument("kind", choices=("cuda", "xla"))
     parser.add_argument("--suite", choices=SUITES, action="append")
     parser.add_argument(
         "--check", action="store_true", help="write nothing; fail if a recorded verdict is wrong"
@@ -54,13 +55,13 @@ def _trials(suite: str) -> list[tuple[str, Trial]]:
 
 
 def _record(kind: str, trials: list[tuple[str, Trial]]) -> verdicts.Verdicts:
-    jobs = [(trial, mix) for _, trial in trials for mix in [_unmixed(trial), *trial.placements(kind)]]
+    jobs = [(trial, mix) for _, trial in trials for mix in [trial.unmixed, *trial.placements(kind)]]
     outcomes = isolation.results(lambda job: _outcome(kind, *job), jobs)
     found: verdicts.Verdicts = {}
     for group, trial in trials:
         control = next(outcomes)
         mixes = {mix: next(outcomes) for mix in trial.placements(kind)}
-        if telling := {mix: outcome for mix, outcome in mixes.items() if _is_telling(outcome, control)}:
+        if telling := {mix: outcome for mix, outcome in mixes.items() if is_telling(outcome, control)}:
             found.setdefault(group, {})[trial.key] = telling
     kept = sum(len(mixes) for group in found.values() for mixes in group.values())
     print(f"{kind}: a verdict on {kept} of {len(jobs) - len(trials)} mixes")
@@ -72,17 +73,6 @@ def start_xla() -> None:
     # Without these it looks for a TPU, and asks a cloud's metadata server for one.
     os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
     import torch_xla  # noqa: F401
-
-
-def _unmixed(trial: Trial) -> str:
-    return "d" * len(trial.operands)
-
-
-def _is_telling(outcome: str | None, control: str | None) -> bool:
-    """A crash says nothing about devices. Nor does any other error, if the call fails on one device too."""
-    if outcome is None or is_ok(outcome):
-        return outcome is not None
-    return (control is not None and is_ok(control)) or (outcome != control and "device" in outcome.lower())
 
 
 def _outcome(kind: str, trial: Trial, placement: str) -> str:

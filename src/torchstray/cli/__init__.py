@@ -9,7 +9,7 @@ import click
 
 from torchstray import __version__
 
-_COMMANDS = ("dry-run", "run", "audit", "check", "explain")
+_COMMANDS = ("dry-run", "run", "audit", "check", "explain", "selfcheck")
 
 
 @dataclass(frozen=True)

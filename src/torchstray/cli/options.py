@@ -130,7 +130,7 @@ def _merged(flags: _Flags, project: Settings, fail_on: Severity, notes: bool) ->
 def _reporting(flags: _Flags, settings: Settings, stderr: bool) -> Reporting:
     output = None if flags.output is None or flags.output == "-" else Path(flags.output).absolute()
     if output is not None:
-        _require_writable(output, "--output")
+        require_writable(output, "--output")
         if output.suffix in (".py", ".ipynb") or output == settings.baseline:
             raise SettingError(f"--output would put a report in place of {output}. Name another file.")
     messages = StandardStream(sys.stderr, 2)
@@ -152,11 +152,11 @@ def _baseline(file: Path | None, write: bool) -> Baseline | None:
             raise click.UsageError("--write-baseline needs --baseline FILE, or `baseline` in pyproject.toml.")
         return None
     if write:
-        _require_writable(file, "--baseline")
+        require_writable(file, "--baseline")
     return load_baseline(file, click.get_current_context().command.name or "", missing_ok=write)
 
 
-def _require_writable(file: Path, flag: str) -> None:
+def require_writable(file: Path, flag: str) -> None:
     """Try it, since permissions do not tell everything. What is there is left as it is."""
     try:
         if not file.exists():

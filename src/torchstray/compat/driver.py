@@ -39,3 +39,8 @@ def driver_bindings() -> list[str]:
 def forget_device_modules() -> None:
     """`torch.get_device_module()` remembers which accelerator it found."""
     torch.get_device_module.cache_clear()
+
+
+def release_workspaces() -> None:
+    """On a real GPU, give back the memory that cuBLAS keeps after its first call."""
+    BINDINGS._cuda_clearCublasWorkspaces()

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from conformance.mixes.compare import Grade, accepted_list, compare
-from conformance.mixes.trials import is_ok
+from torchstray.selfcheck.outcomes import is_ok
 
 
 @pytest.mark.parametrize(("kind", "least_refused"), [("cuda", 0.99), ("xla", 0.96)])

@@ -2,15 +2,19 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from torchstray.device_names import BACKENDS
+from torchstray.devices.placement import tensors_in
+from torchstray.selfcheck.outcomes import describe_error, is_ok
 
 # A placement has one of these letters for each operand.
-DEVICES = {"cuda": {"c": "cpu", "d": "cuda:0", "e": "cuda:1"}, "xla": {"c": "cpu", "d": "xla:0"}}
+DEVICES = {kind: {"c": "cpu", "d": f"{kind}:0"} for kind in BACKENDS}
+DEVICES["cuda"]["e"] = "cuda:1"
 _MOST_VARIED = 6
 
 
@@ -39,6 +43,10 @@ class Trial:
 
         return Trial(self.key, self.operands, call)
 
+    @property
+    def unmixed(self) -> str:
+        return "d" * len(self.operands)
+
     def placements(self, kind: str) -> list[str]:
         """Each operand in turn is the odd one out: left behind, moved alone, or on a second GPU."""
         count = len(self.operands)
@@ -56,7 +64,7 @@ def attempt(trial: Trial, kind: str, placement: str) -> tuple[str, Any]:
     try:
         result = trial.run([DEVICES[kind][letter] for letter in placement])
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}", None
+        return describe_error(error), None
     return " ".join(["ok", *dict.fromkeys(str(tensor.device) for tensor in tensors_of(result))]), result
 
 
@@ -64,12 +72,15 @@ def attempt_on_cpu(trial: Trial) -> tuple[str, Any]:
     return attempt(trial, "cuda", "c" * len(trial.operands))
 
 
-def is_ok(outcome: str) -> bool:
-    return outcome.partition(" ")[0] == "ok"
+def is_telling(outcome: str | None, control: str | None) -> bool:
+    """A crash says nothing about devices. Nor does any other error, if the call fails on one device too."""
+    if outcome is None or is_ok(outcome):
+        return outcome is not None
+    return (control is not None and is_ok(control)) or (outcome != control and "device" in outcome.lower())
 
 
-def tensors_of(result: Any) -> Iterator[torch.Tensor]:
-    return (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+def tensors_of(result: Any) -> list[torch.Tensor]:
+    return tensors_in(result.values() if isinstance(result, dict) else [result])
 
 
 def _copy_to(operand: torch.Tensor | torch.nn.Module, device: str) -> Any:

@@ -1,4 +1,4 @@
-"""Trials written as a user would write them: everyday.txt has one expression a line."""
+"""Trials written as a user would write them: mix_probes.txt has one expression a line."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from conformance.mixes.trials import Trial
+from torchstray.selfcheck.trials import Trial
 
 
 def _matrix() -> torch.Tensor:
@@ -61,7 +61,7 @@ def _put(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
     return tensor
 
 
-def _grad(output: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+def _grad(output: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor | None:
     output.sum().backward()
     return leaf.grad
 
@@ -74,7 +74,7 @@ def _adam(parameter: torch.Tensor, average: torch.Tensor, step: torch.Tensor, **
     return parameter
 
 
-_NAMES = {"torch": torch, "nn": nn, "F": nn.functional, "D": torch.distributions}
+_NAMES: dict[str, Any] = {"torch": torch, "nn": nn, "F": nn.functional, "D": torch.distributions}
 _NAMES |= {"put": _put, "grad": _grad, "adam": _adam}
 
 
