@@ -14,9 +14,10 @@ _TOLERANCES = {"allocated": ALLOCATED_ERROR, "reserved": RESERVED_ERROR}
 
 
 class Suite(StrEnum):
-    MIXES = "mixes"
-    REFUSALS = "refusals"
+    """In the order in which they run: the quickest first."""
+
     MOVES = "moves"
+    MIXES = "mixes"
     MEMORY = "memory"
 
 

@@ -84,11 +84,12 @@ class Results:
         for reason, number in reasons.most_common():
             yield f"Not compared: {counted(number, 'probe')}, because {reason}."
         if reworded := sum(each.grade is Grade.OTHER_WORDS for each in self.comparisons):
-            yield f"In {counted(reworded, 'probe')} both refuse, in different words. That counts as agreement."
+            yield f"In {counted(reworded, 'probe')} both refuse, in other words. That counts as agreement."
         compared, agreed = len(self.compared), len(self.compared) - len(self.differences)
         # Rounded down, so that 100% means all.
         share = f" ({1000 * agreed // compared / 10:g}%)" if compared else ""
-        yield f"The simulator agrees with {self.accelerator.name} on {agreed:,} of {compared:,} probes{share}."
+        name = self.accelerator.name
+        yield f"The simulator agrees with {name} on {agreed:,} of {compared:,} probes{share}."
 
 
 def _comparison(row: object) -> Comparison:

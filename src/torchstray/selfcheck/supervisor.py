@@ -22,7 +22,7 @@ from torchstray.selfcheck.worker import Discovery, Probing, Task
 TIME_LIMIT = 270.0
 """Seconds for all the probes, so that the command ends within five minutes."""
 
-_LONGEST_SILENCE = 90.0
+_LONGEST_SILENCE = 60.0
 _WORKER = "import sys; from torchstray.selfcheck.worker import main; main(*sys.argv[1:])"
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 """The simulator models the allocator's defaults."""

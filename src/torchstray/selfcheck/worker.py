@@ -9,9 +9,11 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -48,10 +50,12 @@ class Probing:
         if self.is_real:
             start(self.accelerator.kind)
         suites = {suite: probes_for(self.accelerator, suite) for suite in dict(self.probes)}
-        run: Callable[[Suite, Probe], str] = self._really if self.is_real else self._simulated
         yield None
-        for suite, name in self.probes:
-            yield run(suite, suites[suite][name])
+        for suite, keys in groupby(self.probes, itemgetter(0)):
+            probes = (suites[suite][name] for _, name in keys)
+            yield from (
+                map(partial(self._really, suite), probes) if self.is_real else self._simulated(suite, probes)
+            )
 
     def _really(self, suite: Suite, probe: Probe) -> str:
         if suite is Suite.MEMORY:
@@ -65,9 +69,14 @@ class Probing:
                 torch.cuda.synchronize(index)
         return unclear("cuDNN cannot start") if not is_ok(outcome) and _BROKEN_CUDNN in outcome else outcome
 
-    def _simulated(self, suite: Suite, probe: Probe) -> str:
-        with self.accelerator.simulation(), hollow_tensors() if suite is Suite.MEMORY else nullcontext():
-            return probe()
+    def _simulated(self, suite: Suite, probes: Iterator[Probe]) -> Iterator[str]:
+        if suite is not Suite.MEMORY:
+            with self.accelerator.simulation():
+                yield from (probe() for probe in probes)
+            return
+        for probe in probes:
+            with self.accelerator.simulation(), hollow_tensors():  # Each gets a fresh allocator.
+                yield probe()
 
 
 Task = Discovery | Probing
