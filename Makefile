@@ -51,11 +51,12 @@ test-linter-%:
 # Conformance: see docs/conformance.md
 
 .PHONY: conformance conformance-one-device record-cuda record-xla
+.PHONY: conformance-refusals record-refusals
 
 # OpInfo makes some samples in the order of a set.
-conformance record-cuda record-xla: export PYTHONHASHSEED := 0
+conformance conformance-refusals record-cuda record-refusals record-xla: export PYTHONHASHSEED := 0
 
-conformance: conformance-one-device conformance-memory $(XLA_VENV)/.tools
+conformance: conformance-one-device conformance-memory conformance-refusals $(XLA_VENV)/.tools
 	$(BIN)/python -m conformance.mixes.compare cuda
 	$(XLA_VENV)/bin/python -m conformance.mixes.record --check xla
 	$(XLA_VENV)/bin/python -m conformance.xla_moves check
@@ -77,6 +78,13 @@ conformance-memory: $(VENV)/.tools $(CUDA_VENV)/.tools
 
 record-memory: $(CUDA_VENV)/.tools
 	$(CUDA_VENV)/bin/python -m conformance.memory.record
+
+conformance-refusals: $(CUDA_VENV)/.tools
+	$(CUDA_VENV)/bin/python -m conformance.refusals.compare
+
+record-refusals: $(CUDA_VENV)/.tools
+	$(CUDA_VENV)/bin/python -m conformance.refusals.record
+	$(CUDA_VENV)/bin/python -m conformance.refusals.derive
 
 record-xla: $(XLA_VENV)/.tools
 	$(XLA_VENV)/bin/python -m conformance.mixes.measure_xla

@@ -117,9 +117,21 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
   return 0;
 }
 
+int cufftXtMakePlanMany(int plan, int rank, void *sizes, void *in, long in_stride, long in_distance, int in_type,
+                        void *out, long out_stride, long out_distance, int out_type, long batch,
+                        size_t *workspace) {
+  *workspace = 0;
+  return 0;
+}
+
 int nvrtcVersion(int *major, int *minor) { *major = 13; *minor = 0; return 0; }
 int nvrtcGetCUBINSize(void *program, size_t *size) { *size = 1; return 0; }
 int nvrtcGetPTXSize(void *program, size_t *size) { *size = 1; return 0; }
 
 /* cuDNN plans its work on the device, so it cannot be emptied out. It refuses to start instead. */
 int cudnnCreate(void) { return 1001; }
+
+/* NCCL succeeds without a word to any other rank, so what is left is torch's checks of the arguments. */
+GIVES(ncclGetVersion, int, 23000)
+GIVES(ncclCommInitRankConfig, long, 1)
+int ncclCommGetAsyncError(void *communicator, int *error) { *error = 0; return 0; }

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_IMPORTED = re.compile(r" U ((?:__cuda|cu(?:da|blas|solver|sparse|fft)?[A-Z]|cublasLt|nvrtc)\w+)")
+_IMPORTED = re.compile(r" U ((?:__cuda|cu(?:da|blas|solver|sparse|fft)?[A-Z]|cublasLt|nvrtc|nccl)\w+)")
 # torch opens these two by name, so that a preloaded symbol is not enough: the library must bear the name.
 _SONAMES = ("libcuda.so.1", "libnvrtc.so.13")
 # CUDA's types come with torch, but for one header that only its compiler has.

@@ -22,6 +22,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
+from torchstray.devices.events import Mismatch, Observer
 from torchstray.devices.simulation import Simulation
 
 GPU = torch.device("cuda:0")
@@ -42,6 +43,13 @@ class Subject:
     @property
     def has_values(self) -> bool:
         return "empty" not in self.name and self.name not in ("resize_", "resize_as_")
+
+
+class RefusalsPass(Observer):
+    """A mix of devices is a fault here. What CUDA refuses on one device must still give the CPU's result."""
+
+    def on_mismatch(self, mismatch: Mismatch) -> None:
+        raise mismatch.error
 
 
 def moved(value: Any, device: str) -> Any:
@@ -171,7 +179,7 @@ def check(subject: Subject, tally: Counter[str]) -> None:
     if not baselines:
         tally[f"{subject.kind} that do not run on the CPU"] += 1
         return
-    with Simulation("cuda"):
+    with Simulation("cuda", observers=[RefusalsPass()], continue_on_mismatch=True):
         faults = [fault for trial, expected in baselines if (fault := fault_in(subject, trial, expected))]
     tally["samples"] += len(baselines)
     tally[f"{subject.kind} that {'FAIL' if faults else 'pass'}"] += 1

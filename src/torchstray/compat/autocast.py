@@ -6,8 +6,9 @@ of a backend that nobody has, which is switched on for one call at a time.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,20 @@ from torchstray.compat.spare_keys import SpareKey
 Cast = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 """Gives an operator's arguments as autocast passes them on."""
 
+
+@dataclass(frozen=True)
+class RegisteredRule:
+    call: Callable[..., Any]
+    """Casts the arguments, and calls the operator."""
+    is_python: bool
+    """A rule in C++ sees CPU tensors, and so casts nothing."""
+
+
 _KEY = SpareKey("AutocastHPU")
 _HEADER = "include/ATen/autocast_mode.h"
 
 casting = _KEY.switched_on_for
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 @cache
@@ -42,6 +53,24 @@ def operators_listed_in(macro: str) -> tuple[str, ...]:
 def casts_registered(casts: Mapping[str, Cast]) -> AbstractContextManager[None]:
     """Register a cast for each aten operator, by `name` or `name.overload`. `casting` switches them on."""
     return _KEY.registered({name: partial(_cast_and_call, cast) for name, cast in casts.items()})
+
+
+def registered_rule(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> RegisteredRule | None:
+    """The rule for CUDA's autocast that a library registered with its operator, if `func` is one."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        name = func._qualified_op_name
+        if name.startswith("aten::"):
+            return None
+        func = getattr(func, torch._C._jit_resolve_packet(name, *args, **kwargs))
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("aten", "prim"):
+        return None
+    found = re.search(r"^AutocastCUDA: .*", torch._C._dispatch_dump(func.name()), re.MULTILINE)
+    if found is None or "fallthrough" in found[0]:
+        return None
+    kernel: Any = torch.library.get_kernel(func, DispatchKey.AutocastCUDA)
+    return RegisteredRule(
+        partial(kernel.call_boxed, DispatchKeySet(DispatchKey.AutocastCUDA)), ".cpp:" not in found[0]
+    )
 
 
 def without_cpu_autocast(call: Callable[[], Any]) -> Any:

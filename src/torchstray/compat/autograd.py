@@ -23,7 +23,12 @@ next_node_number = torch._C._autograd._get_sequence_nr
 def nodes_behind(tensors: Iterable[Tensor], since: int | None = None) -> Iterator[Any]:
     """The graph that made `tensors`. With `since`, only the operations from that number on, and no leaves."""
     with disable_torch_function():
-        pending = [tensor.grad_fn for tensor in tensors]
+        return nodes_from([tensor.grad_fn for tensor in tensors], since)
+
+
+def nodes_from(nodes: Iterable[Any], since: int | None = None) -> Iterator[Any]:
+    """As `nodes_behind`, from these nodes on."""
+    pending = list(nodes)
     seen: set[Any] = {None}
     while pending:
         node: Any = pending.pop()

@@ -13,6 +13,8 @@ from types import CodeType, FrameType, TracebackType
 
 Site = tuple[CodeType, int]
 """Code and an instruction's offset in it. Far cheaper to take than a line number, and most are never read."""
+Stack = tuple[Site, ...]
+"""Innermost first. Unlike frames, it keeps none of the program's variables alive."""
 
 
 def _folder_of(package: str) -> str:
@@ -67,6 +69,17 @@ def caller_site() -> Site | None:
 @cache
 def _is_go_between(filename: str) -> bool:
     return is_internal(filename) or filename in _STANDARD_GO_BETWEENS
+
+
+def current_stack() -> Stack:
+    """Without torchstray's own frames."""
+    sites = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not is_ours(frame.f_code.co_filename):
+            sites.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(sites)
 
 
 def line_of(site: Site) -> int:

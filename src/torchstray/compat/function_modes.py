@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import GetSetDescriptorType
+from types import FunctionType, GetSetDescriptorType
 from typing import Any
 
 import torch
@@ -74,6 +74,12 @@ def has_own_torch_function(types: Iterable[type]) -> bool:
         is not _disabled_torch_function_impl
         for kind in types
     )
+
+
+def without_dispatch(function: Any) -> Callable[..., Any]:
+    """A function of `torch.nn.functional` that runs its own code, and does not hand the call to a mode."""
+    names = function.__globals__ | {"has_torch_function_unary": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def default_device() -> torch.device | None:

@@ -97,8 +97,10 @@ HIGHER_ORDER_CALL = Internal(
     "HigherOrderOperator.__call__",
     "It traces with fake tensors of the device it sees.",
 )
-USE_MATH_ATTENTION = Internal(
-    "torch._C", "_set_sdp_use_math", "`sdpa_kernel` may leave only kernels that the CPU does not have."
+UNSCALE_GRADIENTS = Internal(
+    "torch.amp",
+    "GradScaler._unscale_grads_",
+    "Each way of unscaling gradients, or of checking them, ends here.",
 )
 CUDA_INITIALIZED = Internal(
     "torch.cuda", "_initialized", "Checkpointing saves the device's random state only if this is set."

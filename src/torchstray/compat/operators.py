@@ -1,6 +1,6 @@
 """Torch's operators as the dispatcher sees them. None of this has a public API."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -23,6 +23,9 @@ pad_sequence = torch._C._nn.pad_sequence
 
 foreach_copy_ = torch._foreach_copy_
 """`copy_` for lists of tensors, which may cross devices as that does."""
+
+is_deterministic_mode_on = torch._C._get_deterministic_algorithms
+"""`torch.are_deterministic_algorithms_enabled`, quick enough to ask before each call."""
 
 RECURRENT_OVERLOADS = tuple(
     f"{layer}.{overload}"
@@ -55,6 +58,7 @@ class Operator:
     name: str
     """With its overload, as in `add.Tensor`."""
     formals: tuple[SchemaArgument, ...]
+    results: int
     composite: Callable[..., Any] | None
     """Runs the kernel that calls other operators, if that is the kernel that a CPU run uses."""
 
@@ -144,7 +148,21 @@ def describe(overload: Any) -> Operator:
         )
         for formal in overload._schema.arguments
     )
-    return Operator(namespace, name, formals, _composite_kernel(overload))
+    return Operator(namespace, name, formals, len(overload._schema.returns), _composite_kernel(overload))
+
+
+def arguments_by_name(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of an `OpOverload`, with its defaults and without its `out` tensors."""
+    return {
+        name: args[index] if index < len(args) else kwargs.get(name, default)
+        for index, (name, default) in enumerate(_defaults(overload))
+    }
+
+
+@cache
+def _defaults(overload: Any) -> tuple[tuple[str, Any], ...]:
+    formals = overload._schema.arguments
+    return tuple((formal.name, formal.default_value) for formal in formals if not formal.is_out)
 
 
 def _composite_kernel(overload: Any) -> Callable[..., Any] | None:

@@ -43,6 +43,8 @@ class Backend:
     """Anything else to have in force while it is simulated."""
     fork_error: str | None = None
     """The error for using it in a forked child after the parent has, or None if that works."""
+    pinning_error: str | None = None
+    """The error for making a tensor on it with `pin_memory=True`, or None if that is not checked."""
     has_generators: bool = False
     """Whether a random operation needs a `torch.Generator` of its own device type."""
     replaces_parameters: bool = False

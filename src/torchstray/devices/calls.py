@@ -10,9 +10,10 @@ from torch import Tensor
 from torchstray.compat.backing import real_device
 from torchstray.compat.operators import is_operator
 from torchstray.devices.backend import Function
-from torchstray.devices.events import Mismatch, Operand
+from torchstray.devices.events import Cause, Mismatch, Operand, RefusedCall
 from torchstray.devices.machine import Machine
 from torchstray.devices.mixing import run_mixed_call
+from torchstray.devices.operator_hook import ProgramCall
 from torchstray.devices.placement import tensors_in
 from torchstray.state import tags
 from torchstray.state.tags import CPU
@@ -44,6 +45,9 @@ def run_on(
     _place_operands(machine, inputs)
     _check_generator(machine, func, kwargs, device, ())
     pinned = kwargs.get("pin_memory")
+    if pinned and device is not CPU and machine.backend.pinning_error:
+        error = RuntimeError(machine.backend.pinning_error)
+        machine.refuse_call(RefusedCall(error, Cause.PINNED, name_of(func), inputs, device))
     result = compute(machine, device, func, args, kwargs | {"pin_memory": False} if pinned else kwargs)
     _adopt(machine, func, inputs, result, device)
     if pinned and device is CPU:
@@ -92,7 +96,7 @@ def compute(
     for wrapper in machine.wrappers:
         call = partial(wrapper, machine, device, call)
     hooks = machine.hooks.wanting(func, args, kwargs)
-    return machine.hooks.run(hooks, device, call) if hooks else call()
+    return machine.hooks.run_call(hooks, ProgramCall(func, args, kwargs, device), call) if hooks else call()
 
 
 def tag_results(result: Any, device: torch.device) -> list[Tensor]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 import torch
 from torch import Tensor
 
+from torchstray.compat.frames import Stack
 from torchstray.report.finding import Location
 
 
@@ -37,6 +39,56 @@ class CollectiveMismatch(Mismatch):
     rank: int
     rival: int | None = None
     """Another rank that uses the same GPU."""
+
+
+class Cause(StrEnum):
+    """Why a device refuses a call whose operands are all on it."""
+
+    DTYPE = auto()
+    """It has no kernel for the dtype of the operands."""
+    MIXED_DTYPES = auto()
+    FLOAT64 = auto()
+    """It cannot hold float64 at all."""
+    NO_KERNEL = auto()
+    """It has no kernel for the operator at all."""
+    ARGUMENT = auto()
+    """Any other limit. The error says which."""
+    NONDETERMINISTIC = auto()
+    UNSAFE_TO_AUTOCAST = auto()
+    SCALED_16_BITS = auto()
+    """A `GradScaler` meets 16-bit gradients. The operands are their parameters."""
+    OVERFLOW = auto()
+    ATTENTION_KERNEL = auto()
+    """No kernel that `sdpa_kernel` allows takes the operands."""
+    NOT_CONTIGUOUS = auto()
+    VIEW = auto()
+    """The device lays a result out differently from the CPU, so that a `view` of it fails."""
+    EVAL_MODE = auto()
+    SECOND_DERIVATIVE = auto()
+    PINNED = auto()
+    COLLECTIVE = auto()
+
+
+@dataclass(frozen=True)
+class RefusedCall:
+    """A call that the real device refuses although all its operands are on it."""
+
+    error: Exception
+    """What the real device raises. An observer may add a note to it."""
+    cause: Cause
+    operation: str
+    operands: Sequence[Tensor]
+    """Those that the refusal is about. In backward there may be none."""
+    device: torch.device
+    reason: str = ""
+    """What the error does not say, as whole sentences."""
+    overflow: tuple[float, torch.dtype] | None = None
+    """A number, and the dtype that it does not fit in."""
+    results: int = 1
+    """How many results the operator has."""
+    in_backward: bool = False
+    forward: Stack | None = None
+    """In backward: the stack of the call that is being differentiated, if it is known."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +150,9 @@ class Observer:
     """
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
+        """Called before the error is raised, or before the simulation carries on."""
+
+    def on_refused_call(self, refused: RefusedCall) -> None:
         """Called before the error is raised, or before the simulation carries on."""
 
     def on_transfer(self, transfer: Transfer) -> None:

@@ -14,7 +14,16 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Backend, Function, Handler
 from torchstray.devices.cards import GpuSpec
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.events import Failure, Loop, Mismatch, Observer, Operand, OutOfMemory, Transfer
+from torchstray.devices.events import (
+    Failure,
+    Loop,
+    Mismatch,
+    Observer,
+    Operand,
+    OutOfMemory,
+    RefusedCall,
+    Transfer,
+)
 from torchstray.devices.operator_hook import OperatorHooks
 from torchstray.state import tags
 from torchstray.state.tags import CPU
@@ -156,8 +165,18 @@ class Machine:
         with disable_torch_function():
             for observer in self.observers:
                 observer.on_mismatch(mismatch)
+        self._raise_unless_continuing(mismatch.error)
+
+    def refuse_call(self, refused: RefusedCall) -> None:
+        """As `refuse`, for a call on one device."""
+        with disable_torch_function():
+            for observer in self.observers:
+                observer.on_refused_call(refused)
+        self._raise_unless_continuing(refused.error)
+
+    def _raise_unless_continuing(self, error: Exception) -> None:
         if not (self.scopes and self.scopes[-1].continue_on_mismatch):
-            raise mismatch.error
+            raise error
 
     def refuse_operand(
         self, error: Exception, operation: str, operand: Operand, wanted: torch.device

@@ -14,6 +14,10 @@ _NO_CPU_KERNEL = re.compile(
 )
 _NO_SUCH_DTYPE = re.compile(r"not implemented for '(Half|BFloat16|ComplexHalf|Float8\w+)'")
 _DTYPE_NOTE = "torchstray computes with the CPU's kernels. The real device may have one for this dtype."
+_WAY_AROUND = (
+    "To go on, call a plain PyTorch equivalent in its place, "
+    'or give it a CPU kernel with `torch.library.register_kernel(name, "cpu", function)`.'
+)
 
 
 def explain_missing_kernel(machine: Machine, error: Exception, args: tuple[Any, ...]) -> None:
@@ -27,6 +31,6 @@ def explain_missing_kernel(machine: Machine, error: Exception, args: tuple[Any, 
     if not any(machine.is_accelerator(tags.device_of(tensor)) for tensor in tensors_in(args)):
         return
     if operator:
-        raise NotSimulatedError.for_lack_of(f"{operator[1]}, which has no CPU kernel") from None
+        raise NotSimulatedError.for_lack_of(f"{operator[1]}, which has no CPU kernel", _WAY_AROUND) from None
     if _DTYPE_NOTE not in getattr(error, "__notes__", ()):
         error.add_note(_DTYPE_NOTE)

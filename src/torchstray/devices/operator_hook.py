@@ -46,6 +46,16 @@ class OperatorCall:
     """Whether a backward formula calls it, and not the program."""
 
 
+@dataclass(slots=True)
+class ProgramCall:
+    """One call that the program makes on an accelerator, such as `F.linear(x, weight)`."""
+
+    func: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    device: torch.device
+
+
 Proceed = Callable[[OperatorCall], Any]
 """Passes a call on to the hooks of later stages, and then to torch."""
 
@@ -76,6 +86,8 @@ class OperatorHook:
     stage = Stage.WATCH
     composites: frozenset[str] = frozenset()
     """Operators to get in `run_composite` before autograd takes them apart, as `name` or `name.overload`."""
+    functions: frozenset[Any] | None = None
+    """The only functions whose calls it may want, if it knows them. Other calls then do not pay for it."""
     is_always_on = False
     """Whether it gets every operator, also of calls on the CPU, in each thread that is `watching_thread`."""
 
@@ -86,8 +98,15 @@ class OperatorHook:
     def wants_backward(self, roots: Sequence[Tensor]) -> bool:
         return True
 
+    def run_call(self, call: ProgramCall, proceed: Callable[[], Any]) -> Any:
+        """Called around a call that it wants, before autocast."""
+        return proceed()
+
     def run(self, call: OperatorCall, proceed: Proceed) -> Any:
-        """Called below autograd, with torch functions disabled. Part of a call may be on the CPU."""
+        """Called below autograd, with torch functions disabled. Part of a call may be on the CPU.
+
+        A hook that does not override it costs no dispatch mode.
+        """
         return proceed(call)
 
     def run_composite(self, call: OperatorCall, proceed: Proceed) -> Any:
@@ -101,7 +120,9 @@ class _Chain:
     def __init__(self, hooks: Sequence[OperatorHook]) -> None:
         self.hooks = hooks
         self.has_composites = any(hook.composites for hook in hooks)
-        self.run = _linked([hook.run for hook in hooks])
+        steps = [hook.run for hook in hooks if type(hook).run is not OperatorHook.run]
+        self.needs_mode = bool(steps)
+        self.run = _linked(steps)
 
 
 def _linked(steps: Sequence[Callable[[OperatorCall, Proceed], Any]]) -> Proceed:
@@ -130,6 +151,8 @@ class OperatorHooks:
 
     def __init__(self, cleanup: ExitStack) -> None:
         self.all: tuple[OperatorHook, ...] = ()
+        self._general: tuple[OperatorHook, ...] = ()
+        self._by_function: dict[Any, tuple[OperatorHook, ...]] = {}
         self._always_on = _Chain(())
         self._chains: dict[tuple[OperatorHook, ...], _Chain] = {}
         self._composites: set[str] = set()
@@ -140,6 +163,12 @@ class OperatorHooks:
     def add(self, hook: OperatorHook) -> None:
         """Until the simulation ends."""
         self.all = tuple(sorted((*self.all, hook), key=lambda each: each.stage))
+        self._general = tuple(each for each in self.all if each.functions is None)
+        self._by_function = {
+            func: tuple(each for each in self.all if each.functions is None or func in each.functions)
+            for named in self.all
+            for func in named.functions or ()
+        }
         self._always_on = _Chain([each for each in self.all if each.is_always_on])
         if not hook.composites <= self._composites:
             self._composites |= hook.composites
@@ -148,7 +177,14 @@ class OperatorHooks:
             self._registrations.enter_context(composite_hooks_registered(kernels))
 
     def wanting(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[OperatorHook]:
-        return [hook for hook in self.all if hook.wants(func, args, kwargs)]
+        hooks = self._by_function.get(func, self._general)
+        return [hook for hook in hooks if hook.wants(func, args, kwargs)]
+
+    def run_call(self, hooks: Sequence[OperatorHook], call: ProgramCall, proceed: Callable[[], Any]) -> Any:
+        for hook in reversed(hooks):
+            if type(hook).run_call is not OperatorHook.run_call:
+                proceed = partial(hook.run_call, call, proceed)
+        return self.run(hooks, call.device, proceed)
 
     def run(self, hooks: Sequence[OperatorHook], device: torch.device | None, call: Callable[[], Any]) -> Any:
         """Make a call whose operators `hooks` get. `device` is None for a backward pass."""
@@ -156,14 +192,15 @@ class OperatorHooks:
         chain = self._chains.get(key) or self._chains.setdefault(key, _Chain(key))
         thread = self._thread
         outer = thread.is_watched, thread.chain, thread.device
-        if not outer[0]:
+        pushes_mode = chain.needs_mode and not outer[0]
+        if pushes_mode:
             push_dispatch_mode(self._mode)
-        thread.is_watched, thread.chain, thread.device = True, chain, device
+        thread.is_watched, thread.chain, thread.device = outer[0] or pushes_mode, chain, device
         try:
             return intercept_composite_ops(call) if chain.has_composites and device else call()
         finally:
             thread.is_watched, thread.chain, thread.device = outer
-            if not outer[0]:
+            if pushes_mode:
                 pop_dispatch_mode(self._mode)
 
     def run_backward(self, roots: Sequence[Tensor], device: torch.device, call: Callable[[], Any]) -> Any:

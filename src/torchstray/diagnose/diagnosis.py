@@ -6,6 +6,7 @@ from torchstray.diagnose.blame import Blame
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.dispatch import Dispatcher
 from torchstray.diagnose.findings import FindingSet
+from torchstray.diagnose.refusals import RefusalBlame
 from torchstray.diagnose.watches.failures import FailureWatch
 from torchstray.diagnose.watches.left_behind import LeftBehindWatch
 from torchstray.diagnose.watches.live_objects import LiveObjects
@@ -28,6 +29,7 @@ class Diagnosis:
         self.moves = MoveWatch(self.provenance_tracker)
         self.blame = Blame(self.live_objects, self.moves, self.finding_set)
         self.dispatcher = Dispatcher(self.provenance_tracker, self.blame, self.live_objects, self.moves)
+        self.dispatcher.add(RefusalBlame(self.finding_set))
         self.observers: list[Observer] = [self.dispatcher]
         self.installed = self.dispatcher.installed
 

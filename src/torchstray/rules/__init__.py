@@ -108,6 +108,19 @@ class Rule(StrEnum):
         "`torch.jit.trace` records a device such as `x.device` as a constant, and no move changes that.",
     )
     DEVICE_MISMATCH = "device-mismatch"
+    UNSUPPORTED_DTYPE = "unsupported-dtype", "The CPU has a kernel for this dtype, so a run there hides it."
+    UNSUPPORTED_OPERATION = "unsupported-operation", "The CPU can do it, so do this one step there."
+    UNSAFE_MIXED_PRECISION = "unsafe-mixed-precision"
+    NON_CONTIGUOUS_TENSOR = "non-contiguous-tensor"
+    NONDETERMINISTIC_OPERATION = (
+        "nondeterministic-operation",
+        "With `warn_only` it runs, and its results can differ in the last bits from run to run.",
+    )
+    BACKWARD_IN_EVAL_MODE = (
+        "backward-in-eval-mode",
+        "cuDNN keeps what the backward pass needs only in training mode. "
+        "Usually `eval()` was called for validation, and `train()` was not called after it.",
+    )
     REPEATED_TRANSFER = "repeated-transfer"
     OUT_OF_MEMORY = "out-of-memory"
     MEMORY_LEAK = "memory-leak", "A tensor stays on the GPU for as long as anything refers to it."

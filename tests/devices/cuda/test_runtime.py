@@ -57,7 +57,7 @@ def test_streams_and_events(gpu, new_stream):
 
 @pytest.mark.parametrize("backend", [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION])
 def test_attention_runs_whichever_kernel_is_chosen(gpu, backend):
-    x = torch.ones(1, 1, 2, 8, device="cuda")
+    x = torch.ones(1, 1, 2, 8, device="cuda").half()
     with sdpa_kernel(backend):
         assert F.scaled_dot_product_attention(x, x, x).is_cuda
         assert not torch.backends.cuda.math_sdp_enabled()

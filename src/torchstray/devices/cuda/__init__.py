@@ -9,8 +9,9 @@ from torchstray.devices.backend import Backend
 from torchstray.devices.cuda import (
     autocast,
     distributed,
-    histograms,
+    grad_scaler,
     limits,
+    operators,
     parallel,
     random,
     runtime,
@@ -24,7 +25,7 @@ from torchstray.devices.mixing.storage import checked_set
 
 
 def _patches(machine: Machine) -> Iterator[Patch]:
-    for area in (runtime, streams, memory, autocast, parallel, wrappers, distributed, limits):
+    for area in (runtime, streams, memory, autocast, grad_scaler, parallel, wrappers, distributed, limits):
         yield from area.patches()
     yield checked_set()
     yield from random.patches(machine)
@@ -35,12 +36,14 @@ BACKEND = Backend(
     mixing_rules="torchstray.devices.mixing.cuda",
     patches=_patches,
     surroundings=steering_to_plain_paths,
-    handlers=histograms.handlers(),
+    handlers=operators.handlers(),
+    hooks=operators.hooks,
     late_patches=limits.LATE_PATCHES | distributed.LATE_PATCHES,
     missing_device=lambda device: torch.AcceleratorError("CUDA error: invalid device ordinal"),
     fork_error=(
         "Cannot re-initialize CUDA in forked subprocess. "
         "To use CUDA with multiprocessing, you must use the 'spawn' start method"
     ),
+    pinning_error="Only dense CPU tensors can be pinned",
     has_generators=True,
 )

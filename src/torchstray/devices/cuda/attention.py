@@ -1,6 +1,6 @@
 """Which kernel CUDA chooses for `scaled_dot_product_attention`. It reads shapes and dtypes, never values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
@@ -61,7 +61,7 @@ class AttentionSettings:
     @classmethod
     def current(cls, card: GpuSpec) -> Self:
         """What `sdpa_kernel` and `torch.backends.cuda` have set."""
-        switches = {
+        switches: dict[AttentionKernel, Callable[[], bool]] = {
             AttentionKernel.FLASH: torch.backends.cuda.flash_sdp_enabled,
             AttentionKernel.EFFICIENT: torch.backends.cuda.mem_efficient_sdp_enabled,
             AttentionKernel.MATH: torch.backends.cuda.math_sdp_enabled,

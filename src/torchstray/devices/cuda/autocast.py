@@ -17,8 +17,9 @@ from torchstray.compat.autocast import (
 from torchstray.compat.operators import RECURRENT_OVERLOADS
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
+from torchstray.devices.events import Cause, RefusedCall
 from torchstray.devices.machine import Machine
-from torchstray.devices.placement import tensors_in
+from torchstray.devices.placement import place_of, tensors_in
 from torchstray.devices.replacing import around
 
 _NORMS = ("norm.Scalar", "norm.ScalarOpt_dim")
@@ -39,7 +40,7 @@ def _set_enabled(machine: Machine, original: Function, /, *args: Any, **kwargs: 
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         with machine.lock:
             if _autocast not in machine.wrappers:
-                machine.cleanup.enter_context(casts_registered(_casts()))
+                machine.cleanup.enter_context(casts_registered(_casts(machine)))
                 machine.wrap_calls(_autocast)
 
 
@@ -49,7 +50,7 @@ def _autocast(machine: Machine, device: torch.device, call: Callable[[], Any]) -
     return casting(call) if torch.is_autocast_enabled("cuda") else call()
 
 
-def _casts() -> dict[str, Cast]:
+def _casts(machine: Machine) -> dict[str, Cast]:
     # Asking for a float32 result, as the second list does, is the same as giving float32 arguments.
     full = (*operators_listed_in("AT_FORALL_FP32"), *operators_listed_in("AT_FORALL_FP32_SET_OPT_DTYPE"))
     return {
@@ -57,8 +58,8 @@ def _casts() -> dict[str, Cast]:
         # cuDNN casts inside its recurrent kernel, which a CPU never reaches.
         **dict.fromkeys(RECURRENT_OVERLOADS, _to_lower),
         **dict.fromkeys((*full, *_NORMS), _to_float32),
-        **dict.fromkeys(operators_listed_in("AT_FORALL_PROMOTE"), _to_widest),
-        "binary_cross_entropy": _refuse,
+        **dict.fromkeys(operators_listed_in("AT_FORALL_PROMOTE"), partial(_to_widest, machine)),
+        "binary_cross_entropy": partial(_refuse_cross_entropy, machine),
     }
 
 
@@ -71,19 +72,38 @@ def _to_float32(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(_cast(value, torch.float32) for value in args)
 
 
-def _to_widest(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    has_float32 = any(tensor.dtype is torch.float32 for tensor in tensors_in(args))
-    return _to_float32(args) if has_float32 else _to_lower(args)
+def _to_widest(machine: Machine, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """torch goes through the operands in order, and cannot rank float16 against bfloat16."""
+    lower = torch.get_autocast_dtype("cuda")
+    operands = [tensor for tensor in tensors_in(args) if _is_cast(tensor)]
+    other = next((tensor for tensor in operands if tensor.dtype is not lower), None)
+    if other is None:
+        return args
+    if other.dtype is not torch.float32:
+        error = RuntimeError("Unexpected floating ScalarType in at::autocast::prioritize")
+        device = place_of(other) or machine.current
+        reason = f"Autocast is set to {lower}, and does not choose between that and {other.dtype}."
+        machine.refuse_call(RefusedCall(error, Cause.DTYPE, "autocast", [other], device, reason))
+    return _to_float32(args)
 
 
-def _refuse(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    raise RuntimeError(
+def _refuse_cross_entropy(machine: Machine, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    error = RuntimeError(
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
         "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss, without the sigmoid before it."
     )
+    device = place_of(args[0]) or machine.current
+    machine.refuse_call(
+        RefusedCall(error, Cause.UNSAFE_TO_AUTOCAST, "binary_cross_entropy", args[:2], device)
+    )
+    return _to_float32(args)
+
+
+def _is_cast(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype is not torch.float64
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() and value.dtype is not torch.float64 else value
+        return value.to(dtype) if _is_cast(value) else value
     return [_cast(item, dtype) for item in value] if isinstance(value, list) else value

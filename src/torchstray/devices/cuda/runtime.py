@@ -39,7 +39,6 @@ def patches() -> Iterator[Patch]:
     ):
         yield from replace_functions(targets, functions, _NO_DRIVER, backend="cuda")
     yield around_internal(internals.CUDA_LAZY_INIT, _lazy_init, backend="cuda")
-    yield around_internal(internals.USE_MATH_ATTENTION, _use_math_attention, backend="cuda")
     flag = internals.CUDA_INITIALIZED
     yield Patch(flag.owner, flag.name, True, flag.reason)
     if torch.version.cuda is None:
@@ -98,22 +97,6 @@ def _lazy_init(machine: Machine, original: Function) -> None:
         # No Python code names it, so C++ is about to use a real GPU.
         raise NotSimulatedError.for_lack_of("this call, which uses CUDA from C++")
     machine.initialize()
-
-
-def _use_math_attention(machine: Machine, original: Function, enabled: bool) -> None:
-    original(enabled)
-    if not enabled:
-        machine.wrap_calls(_with_math_attention)
-
-
-def _with_math_attention(machine: Machine, device: torch.device, call: Callable[[], Any]) -> Any:
-    if torch.backends.cuda.math_sdp_enabled():
-        return call()
-    torch.backends.cuda.enable_math_sdp(True)
-    try:
-        return call()
-    finally:
-        torch.backends.cuda.enable_math_sdp(False)
 
 
 def _fail_in_fork(machine: Machine, device: torch.device, call: Callable[[], Any]) -> Any:

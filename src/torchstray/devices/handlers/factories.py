@@ -93,7 +93,7 @@ def _convert(
     if device is CPU:
         return run_on(machine, CPU, func, args, kwargs)
     # As on real hardware, the values are put together on the CPU and then uploaded.
-    staged = func(*args, **kwargs)
+    staged = func(*args, **{name: value for name, value in kwargs.items() if name != "pin_memory"})
     tags.tag_new(staged, CPU)
     return _as_leaf_like(staged, finish_transfer(machine, name_of(func), staged.detach(), None, device))
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 from zlib import crc32
@@ -16,9 +17,9 @@ from torchstray.compat import c10d
 from torchstray.compat.function_modes import is_on, switched_off
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
-from torchstray.devices.cuda.distributed import gloo
+from torchstray.devices.cuda.distributed import arguments, gloo
 from torchstray.devices.cuda.distributed.groups import uses_nccl
-from torchstray.devices.events import CollectiveMismatch, Operand
+from torchstray.devices.events import Cause, CollectiveMismatch, Operand, RefusedCall
 from torchstray.devices.machine import Machine
 from torchstray.devices.placement import tensors_in
 from torchstray.devices.replacing import around, around_internal
@@ -70,6 +71,7 @@ def _communicate(
         return original(group, *args, **kwargs)
     if is_on():
         _check(machine, name, group, tensors_in((*args, *kwargs.values())))
+        _check_arguments(machine, name, args)
         machine.operations += 1
     with switched_off():
         work = gloo.serve(name, partial(original, group, **kwargs), group, args)
@@ -108,6 +110,13 @@ def _check(machine: Machine, name: str, group: dist.ProcessGroup, tensors: Seque
         misplaced = on_gpus[:1] or (Operand(tensors[0], device),)
         machine.refuse(refusal(error=error, misplaced=misplaced, rival=dist.get_global_rank(group, rival)))
         known.excused.add(device)
+
+
+def _check_arguments(machine: Machine, name: str, args: Sequence[Any]) -> None:
+    with switched_off():
+        for error, tensor in islice(arguments.refusals(name, args), 1):
+            if machine.is_accelerator(device := machine.locate(tensor)):
+                machine.refuse_call(RefusedCall(error, Cause.COLLECTIVE, name, [tensor], device))
 
 
 def _expected_gpu(machine: Machine) -> torch.device:

@@ -17,15 +17,17 @@ _FLAT = (*c10d.GATHERS_INTO_ONE, *c10d.SCATTERS_FROM_ONE)
 
 def serve(name: str, method: Function, group: dist.ProcessGroup, args: tuple[Any, ...]) -> Any:
     """Give what `method(*args)` would if `group` were NCCL's."""
-    if dist.ReduceOp.PREMUL_SUM in map(_reduction, args):
+    if dist.ReduceOp.PREMUL_SUM in map(reduction_of, args):
         raise NotSimulatedError.for_lack_of("ReduceOp.PREMUL_SUM")
     if name in c10d.COLLECTIVES:
         args = tuple(map(_writable, args))
     match name, args:
-        case "allreduce", ([tensor], options) if _reduction(options) == dist.ReduceOp.AVG and not (
+        case "allreduce", ([tensor], options) if reduction_of(options) == dist.ReduceOp.AVG and not (
             tensor.is_floating_point()
         ):
             return _average_integers(method, group, tensor, options)
+        case "broadcast", ([tensor], *options) if tensor.is_floating_point() and tensor.element_size() == 1:
+            return method([tensor.detach().view(torch.uint8)], *options)
         case _, (Tensor() as output, Tensor() as source, *options) if name in _FLAT:
             return method(_flat(output), _flat(source), *options)
         case "allgather", ([[*outputs]], [source], *options):
@@ -40,7 +42,7 @@ def serve(name: str, method: Function, group: dist.ProcessGroup, args: tuple[Any
     return method(*args)
 
 
-def _reduction(options: Any) -> Any:
+def reduction_of(options: Any) -> Any:
     return options.reduceOp.op if hasattr(options, "reduceOp") else None
 
 
@@ -62,7 +64,9 @@ def _average_integers(method: Function, group: dist.ProcessGroup, tensor: Tensor
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return tensor.detach().view(-1) if tensor.is_contiguous() else tensor
+    """In the order of its memory, as NCCL reads it."""
+    in_order = tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return in_order.view(-1) if in_order.is_contiguous() else tensor
 
 
 def _shaped_like(output: Tensor, source: Tensor) -> Tensor:
