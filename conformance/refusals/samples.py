@@ -10,10 +10,10 @@ from itertools import islice
 from typing import Any
 
 import torch
-from conformance.mixes.trials import tensors_of
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchstray.selfcheck.refusal_probes import deterministic, first_line
+from torchstray.selfcheck.trials import tensors_of
 
 PLAIN = (
     *("bool", "uint8", "int8", "int16", "int32", "int64"),
