@@ -1,7 +1,10 @@
 import glob
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -147,3 +150,26 @@ def test_only_a_file_that_native_code_could_not_see_is_our_limit(overlay):
     assert "model.bin" in overlay.limit_behind("Error: cannot open model.bin for reading")
     assert overlay.limit_behind("Error: cannot open other.bin for reading") is None
     assert overlay.limit_behind("KeyError: 'model.bin'") is None
+
+
+def test_a_copy_of_a_hollow_checkpoint_takes_no_space(overlay):
+    with overlay.redirecting():
+        with open("last.bin", "wb") as file:
+            file.seek(2**30)
+            file.write(b"end")
+        shutil.copy("last.bin", "best.pt")
+        with open("best.pt", "rb") as file:
+            file.seek(2**30 - 1)
+            assert file.read() == b"\0end"
+        assert os.stat("best.pt").st_blocks < 10_000
+
+
+def test_the_scratch_folder_goes_when_its_owner_is_killed(project):
+    code = "from torchstray.overlay import *; import os\nwith scratch_overlay() as o:\n"
+    code += "    print(o.folder, end='', flush=True); os.kill(os.getpid(), 9)"
+    folder = subprocess.run([sys.executable, "-Bc", code], capture_output=True, text=True).stdout
+    deadline = time.monotonic() + 30
+    while os.path.exists(folder) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert folder
+    assert not os.path.exists(folder)

@@ -23,7 +23,7 @@ def _caches() -> Iterator[Path]:
     yield (_named("HF_DATASETS_CACHE") or hugging_face / "datasets") / "downloads"
     yield (_named("TORCH_HOME") or cache / "torch") / "hub"
     yield _named("TORCH_EXTENSIONS_DIR") or cache / "torch_extensions"
-    yield from (cache / name for name in ("clip", "whisper", "kagglehub"))
+    yield from (cache / name for name in ("clip", "whisper", "kagglehub", "matplotlib"))
 
 
 def _named(variable: str) -> Path | None:

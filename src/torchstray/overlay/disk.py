@@ -1,5 +1,6 @@
 """The disk as it really is: Python's file functions, taken before the overlay replaces them."""
 
+import errno
 import io
 import os
 import stat as modes
@@ -31,6 +32,10 @@ def is_folder(path: str) -> bool:
 
 def is_file(path: str) -> bool:
     return (found := status(path)) is not None and modes.S_ISREG(found.st_mode)
+
+
+def has_holes(path: str) -> bool:
+    return is_file(path) and (found := stat(path)).st_size > found.st_blocks * 512 + _CHUNK
 
 
 def is_same(one: str | int, other: str) -> bool:
@@ -73,17 +78,28 @@ def link_target(path: str) -> str | None:
 
 
 def copy(source: str, target: str) -> None:
-    """Keeps the mode and the times. Runs of zeros take no space."""
-    with open_file(source, "rb") as reader, open_file(target, "wb") as writer:
-        while chunk := reader.read(_CHUNK):
-            if chunk == bytes(len(chunk)):
-                writer.seek(len(chunk), os.SEEK_CUR)
-            else:
-                writer.write(chunk)
-        writer.truncate()
+    """Keeps the mode and the times."""
+    copy_content(source, target)
     original = stat(source)
     chmod(target, modes.S_IMODE(original.st_mode) | modes.S_IWUSR)
     utime(target, ns=(original.st_atime_ns, original.st_mtime_ns))
+
+
+def copy_content(source: str, target: str) -> None:
+    """A hole stays a hole: a checkpoint of hollow tensors is little else."""
+    with open_file(source, "rb", buffering=0) as reader, open_file(target, "wb") as writer:
+        writer.truncate(size := stat(source).st_size)
+        position = 0
+        while (position := _next_data(reader.fileno(), position, size)) < size:
+            writer.seek(position)
+            position += writer.write(os.pread(reader.fileno(), _CHUNK, position)) or size
+
+
+def _next_data(descriptor: int, position: int, size: int) -> int:
+    try:
+        return os.lseek(descriptor, position, os.SEEK_DATA)
+    except OSError as error:
+        return size if error.errno == errno.ENXIO else position
 
 
 def append_line(path: str, line: str) -> None:

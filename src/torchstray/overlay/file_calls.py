@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -46,7 +47,7 @@ class FileCalls:
         table |= {name: getattr(self, name) for name in ("open", "listdir", "scandir", "rmdir", "symlink")}
         table |= {"link": self.link, "chdir": self.chdir}
         calls = {getattr(os, name): method for name, method in table.items() if hasattr(os, name)}
-        calls |= {io.open: self.open_file, io.FileIO: self.open_file}
+        calls |= {io.open: self.open_file, io.FileIO: self.open_file, shutil.copyfile: self.copyfile}
         new = {id(old): Redirected(old, partial(_call, method, old)) for old, method in calls.items()}
         yield from everywhere(new, _REASON)
         yield from _captured(new)
@@ -198,6 +199,13 @@ class FileCalls:
             tree.writable(source)
         call(tree.removable(source), tree.exposed(target))
 
+    def copyfile(self, call: Function, /, src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
+        source, target = self._find(src, follow=follow_symlinks), self._find(dst)
+        if not disk.has_holes(source.stored) or source.path == target.path:
+            return call(src, dst, follow_symlinks=follow_symlinks)
+        disk.copy_content(source.stored, self._tree.writable(target, keep=False))
+        return dst
+
     def chdir(self, call: Function, /, path: Any) -> None:
         call(working_folder(self._tree, self._find(path)))
 
@@ -219,7 +227,7 @@ def _call(method: Function, original: Function, /, *args: Any, **kwargs: Any) ->
     except OSError as failure:
         given = [*args, *(kwargs[name] for name in ("path", "file", "src", "dst") if name in kwargs)]
         paths = [os.fspath(each) for each in given if isinstance(each, str | bytes | os.PathLike)]
-        if paths and failure.filename is not None:
+        if paths and failure.filename not in (None, *paths):
             failure.filename = paths[0]
         if len(paths) > 1 and failure.filename2 is not None:
             failure.filename2 = paths[1]

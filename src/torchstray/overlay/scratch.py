@@ -4,7 +4,6 @@ import ctypes
 import json
 import os
 import shutil
-import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +20,7 @@ from torchstray.overlay.changes import Change, ChangeKind, changes_in
 from torchstray.overlay.commands import Commands
 from torchstray.overlay.file_calls import FileCalls
 from torchstray.overlay.native_calls import NativeCalls
+from torchstray.overlay.removal import remove, removed_afterwards
 from torchstray.overlay.searches import Search, SearchLog
 from torchstray.overlay.trackers import Trackers
 from torchstray.overlay.tree import Tree
@@ -107,7 +107,7 @@ class Overlay:
         searches = (self.folder / _SEARCHES).read_bytes()
 
         def restore() -> None:
-            _remove(Path(upper), os.getpid())
+            remove(Path(upper))
             copy(kept, upper)
             (self.folder / _SEARCHES).write_bytes(searches)
 
@@ -148,7 +148,7 @@ def scratch_overlay() -> Iterator[Overlay]:
         try:
             # The name is short, because sockets are made below it and their paths have a limit.
             folder = Path(tempfile.mkdtemp(prefix="stray-")).resolve()
-            stack.callback(_remove, folder, os.getpid())
+            stack.enter_context(removed_afterwards(folder))
             caches = [str(cache) for cache in real_caches() if _provide(cache, stack)]
             settings = {"caches": caches, "has_backstop": landlock.is_available()}
             (folder / _SETTINGS).write_text(json.dumps(settings))
@@ -178,14 +178,3 @@ def _remove_if_empty(folder: Path, owner: int) -> None:
     if os.getpid() == owner:
         with suppress(OSError):
             folder.rmdir()
-
-
-def _remove(folder: Path, owner: int) -> None:
-    """Only in the process that made it: a forked child may leave the same `with` block."""
-    if os.getpid() != owner:
-        return
-    for parent, names, _ in os.walk(folder):  # The program may have made a folder read-only.
-        for path in filter(disk.is_folder, (f"{parent}/{name}" for name in names)):
-            with suppress(OSError):
-                disk.chmod(path, stat.S_IRWXU)
-    shutil.rmtree(folder, ignore_errors=True)

@@ -26,7 +26,8 @@ if __name__ == "sitecustomize":
             _enter(os.environ[_FOLDER])
         except Exception as error:
             # Python would print the error and go on, to write to the user's disk.
-            sys.stderr.write("torchstray: cannot protect your files: " + repr(error) + "\n")
+            if os.path.isdir(os.environ[_FOLDER]):  # If not, the run is over.
+                sys.stderr.write("torchstray: cannot protect your files: " + repr(error) + "\n")
             os._exit(2)
     # If there is no other, Python takes the error to mean that there was none at all, and says nothing.
     del sys.modules[__name__]
