@@ -265,10 +265,11 @@ class _Mode(OperatorMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if is_faking():  # DTensor works out shapes so. No kernel runs, and no memory is taken.
+            return func(*args, **(kwargs or {}))
         if types and has_own_dispatch(types):
             # A tensor subclass such as DTensor goes first, and we get the operators that it calls.
-            # Fake tensors, with which it works out shapes, are for their own mode.
-            return func(*args, **(kwargs or {})) if is_faking() else NotImplemented
+            return NotImplemented
         # The function mode is on in backward, and would take each operator for a call of the program's.
         with disable_torch_function():
             if takes_functions(func) or (composite := parts_of(func)) is None:

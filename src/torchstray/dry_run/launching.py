@@ -13,6 +13,7 @@ from pathlib import Path
 
 from torchstray.dry_run.job import Job, Order, Plan, UnusableJobError
 from torchstray.dry_run.journal import Cut, Ended, Failure, Forced, Journal, Reached, Refused
+from torchstray.dry_run.ranks import as_rank
 from torchstray.overlay import Overlay
 from torchstray.report.report import Report
 
@@ -43,7 +44,7 @@ def launch(job: Job, plan: Plan, overlay: Overlay) -> Launch:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = [sys.executable, *flags, "-c", _START, _first_on_path(), str(order)]
     with (
-        subprocess.Popen(command, env=overlay.environment(), close_fds=False) as process,
+        subprocess.Popen(command, env=overlay.environment() | as_rank(job), close_fds=False) as process,
         _signals_passed_to(process),
     ):
         process.wait()

@@ -12,6 +12,7 @@ from torchstray.compat.patching import Patch, patched
 from torchstray.compat.rewriting import rewriting
 from torchstray.devices import machine as machines
 from torchstray.devices.hollow import hollow_tensors
+from torchstray.devices.one_rank import one_rank
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.dispatch import Watch
 from torchstray.dry_run import adapters
@@ -43,6 +44,7 @@ class Shortcuts:
         context = Context(machines.running, self._order.plan, self._journal, self._activity, whole)
         with ExitStack() as stack:
             self._reads = stack.enter_context(hollow_tensors())
+            stack.enter_context(one_rank())
             stack.enter_context(register_module_forward_pre_hook(self._activity.on_call))
             stack.enter_context(
                 patched([*loader_patches(context), *sampler_patches(), *self._checkpoint_patches()])

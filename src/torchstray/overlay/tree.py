@@ -35,6 +35,28 @@ class Entry(NamedTuple):
         return self.path.rpartition("/")[2]
 
 
+class _Untouched(NamedTuple):
+    """A real folder that need not be walked to again. Imports and data sets ask for very many paths."""
+
+    folder: Entry
+    fork: Entry
+    """The last folder on the way to it that is in the overlay."""
+    copy: str
+    """Where the next one would be, if it were too."""
+
+    @classmethod
+    def at(cls, folder: Entry) -> "_Untouched":
+        top = folder
+        while top.parent and top.parent.stored == top.parent.path:
+            top = top.parent
+        assert top.parent is not None
+        return cls(folder, top.parent, f"{top.parent.stored}/{top.name}")
+
+    def is_current(self) -> bool:
+        lower = disk.link_target(f"{self.fork.stored}/{_LOWER}")
+        return lower == (self.fork.path or "/") and not disk.access(self.copy, os.F_OK, follow_symlinks=False)
+
+
 class Tree:
     def __init__(self, scratch: str, real_folders: Iterable[str]) -> None:
         """Writes to `real_folders`, and to `scratch` itself, are not redirected."""
@@ -44,6 +66,7 @@ class Tree:
         self._real = {scratch, *real_folders, *KERNEL_FOLDERS}
         self._real_prefixes = tuple(f"{folder}/" for folder in self._real)
         self.root = Entry("", self.upper, None)
+        self._untouched: dict[str, _Untouched] = {}
 
     def create(self) -> None:
         disk.mkdir(self.upper)
@@ -52,8 +75,17 @@ class Tree:
 
     def find(self, path: str, *, follow: bool = True) -> Entry:
         """Walk `path` as the kernel would. `follow` says what to do with a link at its end."""
-        names = (path if path.startswith("/") else f"{disk.getcwd()}/{path}").split("/")[::-1]
-        entry, links = self.root, 0
+        path = path if path.startswith("/") else f"{disk.getcwd()}/{path}"
+        folder, _, name = path.rpartition("/")
+        if (known := self._untouched.get(folder)) and known.is_current():
+            return self._walk(known.folder, name, follow)
+        entry = self._walk(self.root, path, follow)
+        if (parent := entry.parent) and parent.path == parent.stored == folder and not self.is_real(parent):
+            self._untouched[folder] = _Untouched.at(parent)
+        return entry
+
+    def _walk(self, entry: Entry, path: str, follow: bool) -> Entry:
+        names, links = path.split("/")[::-1], 0
         while names:
             name = names.pop()
             if name == ".." and disk.is_folder(entry.stored):

@@ -17,7 +17,6 @@ from torchstray.compat.operators import (
     describe,
     dispatch_mode_entered,
     has_meta_kernel,
-    is_faking,
 )
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.hollow.checks import DtypeChecks, has_bad_index, may_come_from_stand_ins
@@ -205,9 +204,7 @@ class _Parts(OperatorMode):
 def _makes_dense_tensors(kwargs: Mapping[str, Any]) -> bool:
     if "device" not in kwargs:
         return True
-    return (
-        kwargs["device"] in (None, CPU) and kwargs.get("layout") in (None, torch.strided) and not is_faking()
-    )
+    return kwargs["device"] in (None, CPU) and kwargs.get("layout") in (None, torch.strided)
 
 
 def _refuse_if_too_large(call: OperatorCall, traits: Traits) -> None:

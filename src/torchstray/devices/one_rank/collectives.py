@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchstray.compat import c10d
 from torchstray.compat.backing import dense_storage
-from torchstray.compat.operators import OperatorMode, describe, dispatch_mode_entered, is_faking
+from torchstray.compat.operators import OperatorMode, describe, dispatch_mode_entered
 from torchstray.devices.operator_hook import OperatorCall, OperatorHook, Proceed, Stage
 from torchstray.devices.placement import tensors_in
 from torchstray.state.values import STAND_IN, set_values, values_in
@@ -29,8 +29,7 @@ class CollectiveHook(OperatorHook):
             collective = _Collective(call, proceed)
             rule(collective, *call.args[:2])
             return c10d.results_of(call.operator, call.args[0])
-        is_functional = namespace in c10d.FUNCTIONAL_NAMESPACES and not is_faking()
-        if is_functional and (composite := describe(call.operator).composite):
+        if namespace in c10d.FUNCTIONAL_NAMESPACES and (composite := describe(call.operator).composite):
             with dispatch_mode_entered(_Parts(self, call, proceed)):
                 return composite(*call.args, **call.kwargs)
         return proceed(call)
