@@ -70,7 +70,7 @@ def harm_of_use(use: Use) -> Harm:
     is_tensor = partner.tensor or partner.first_input
     if is_tensor and partner.evidence is Evidence.PROOF and value.dims is not None and not value.conditional:
         return PROVED
-    return GUESSED if partner.evidence is Evidence.GUESS and not is_tensor else LIKELY
+    return LIKELY if is_tensor and partner.evidence > Evidence.GUESS else GUESSED
 
 
 def harm_of_stray(stray: StaticStray, trace: Trace) -> Harm:

@@ -130,7 +130,7 @@ class File:
         if parts and parts[-1] in FRAMEWORK_BASES:
             return imported.dotted
         if imported.level:
-            folder = self.folder.joinpath(*[".."] * (imported.level - 1)).resolve()
+            folder = self.project.folder_above(self.folder, imported.level - 1)
             if (package := self._package_of(folder)) and package[0] in _OPAQUE_PACKAGES:
                 return ".".join([*package, *parts])
             starts = [folder]
@@ -165,6 +165,7 @@ class Project:
         """How much imported source is held as trees."""
         self._files: dict[str, File] = {}
         self._modules: dict[Path, File | None] = {}
+        self._above: dict[tuple[Path, int], Path] = {}
         self._present: dict[tuple[Path, str], bool] = {}
 
     def load(self, path: str) -> File:
@@ -176,7 +177,12 @@ class Project:
     def release(self, path: str) -> None:
         """Forget a file that has been checked, unless others refer to it."""
         if path in self._files and not self._files[path].imported:
-            del self._files[path]
+            _empty(self._files.pop(path).tree.body)
+
+    def folder_above(self, folder: Path, levels: int) -> Path:
+        if (folder, levels) not in self._above:
+            self._above[folder, levels] = folder.joinpath(*[".."] * levels).resolve()
+        return self._above[folder, levels]
 
     def has(self, root: Path, name: str) -> bool:
         if (root, name) not in self._present:
@@ -208,6 +214,14 @@ class Project:
         owner = None if submodule and len(parts) == 1 else self.module_at(parent)
         member = owner.resolve(parts[-1], depth + 1) if owner else None
         return member if isinstance(member, Definition) else submodule or member
+
+
+def _empty(body: list[ast.stmt]) -> None:
+    """Free most of a tree at once. Cycles hold its definitions, and the collector is slow to walk them."""
+    for node in body:
+        if isinstance(node, ast.ClassDef | FunctionNode):
+            _empty(node.body)
+    body.clear()
 
 
 def _exists(path: Path) -> bool:

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from torchstray.lint.files.literals import without_long_tables
 from torchstray.report.finding import Location
@@ -109,6 +110,8 @@ class Source:
 
     @cached_property
     def _line_starts(self) -> list[int]:
+        if "\r" not in self.text:  # The same, several times as fast.
+            return [0, *accumulate(len(line) + 1 for line in self.text.split("\n")[:-1]), len(self.text)]
         return [0, *(match.end() for match in LINE_END.finditer(self.text)), len(self.text)]
 
     @cached_property

@@ -4,6 +4,7 @@ import ast
 import re
 from dataclasses import replace
 
+from torchstray.lint.files.source import Source
 from torchstray.lint.flow.frame import Frame
 from torchstray.lint.flow.values import (
     UNKNOWN,
@@ -20,7 +21,7 @@ from torchstray.lint.flow.values import (
 )
 
 _HOST_TYPES = frozenset({"ndarray", "int", "float", "Number"})
-_ABOUT_A_DEVICE = re.compile(r"device|cuda|gpu", re.IGNORECASE)
+_ABOUT_A_DEVICE = re.compile(r"device|cuda|gpu|DEVICE|CUDA|GPU")
 _PLACES_A_TENSOR = re.compile(r"\.cuda\b|\.to\([^)]|\bdevice=")
 _GPU_FLAG = re.compile(r"_?(?:(?:use|is|on|has|with)_?)?(?:cuda|gpu)(?:_available)?", re.IGNORECASE)
 
@@ -29,13 +30,20 @@ def choose_arm(node: ast.If | ast.IfExp, frame: Frame) -> bool | None:
     """Whether a program on a GPU takes the first arm. None if it may take either."""
     decided = decide(node.test, frame)
     source = frame.file.source
-    if decided is not None or not _ABOUT_A_DEVICE.search(source.segment(node.test)):
+    if decided is not None or not _is_about_a_device(node.test, source):
         return decided
     # Where a test of the device has one arm that places tensors, the other is the arm for the CPU.
     arms = [[node.body], [node.orelse]] if isinstance(node, ast.IfExp) else [node.body, node.orelse]
     first, second = (any(_PLACES_A_TENSOR.search(source.segment(each)) for each in arm) for arm in arms)
     has_two_arms = node.orelse or isinstance(arms[0][-1], ast.Return)
     return first if first != second and has_two_arms and not frame.run.before_move else None
+
+
+def _is_about_a_device(test: ast.expr, source: Source) -> bool:
+    # Its lines are quicker to get than its exact text.
+    return bool(
+        _ABOUT_A_DEVICE.search(source.lines_of(test)) and _ABOUT_A_DEVICE.search(source.segment(test))
+    )
 
 
 def decide(test: ast.expr, frame: Frame) -> bool | None:

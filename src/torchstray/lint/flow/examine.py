@@ -32,7 +32,7 @@ _SETUP = re.compile(
 )
 # Code outside module classes matters only if it moves something, or builds an object of some class.
 _MAY_MATTER = re.compile(
-    r"\.to\(|\.cuda\(|\b[A-Z]\w*(?<!Error)(?<!Warning)\(|load_state_dict|to_empty|_hook\("
+    r"\.to\(|\.cuda\(|[A-Z](?<!\w.)\w*+(?<!Error)(?<!Warning)\(|load_state_dict|to_empty|_hook\("
 )
 _ABOUT_TORCH = re.compile(r"torch|forward|nn\.|\.to\(|\.cuda\(")
 _COLLATOR = re.compile(r"collate_fn=self\.(\w+)")

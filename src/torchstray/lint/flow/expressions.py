@@ -1,6 +1,7 @@
 """The value of an expression."""
 
 import ast
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,7 @@ from torchstray.lint.flow.values import (
 from torchstray.lint.project import File
 
 _TENSOR_MEMBERS = frozenset({"data", "device", "dtype", "grad", "shape", "T"})
+_KNOWS_THE_MODELS_DEVICE = re.compile(r"arg|conf|cfg|opt|param|setting|model|net|accelerator|trainer")
 
 
 def evaluate(node: ast.expr, frame: Frame) -> Value:
@@ -57,7 +59,17 @@ def _attribute(node: ast.Attribute, frame: Frame) -> Value:
         place = slot_on_parameter(node, frame)
         if place and place[1] in place[0].slots:
             return slots.read(*place, frame)
+    if node.attr == "device" and type(owner) is Data and not owner.tensor and _is_a_helper(node.value):
+        return Device(unknown=True)
     return attribute_of(owner, node.attr, frame)
+
+
+def _is_a_helper(node: ast.expr) -> bool:
+    """Whether it is like `self.replay`, an object that may have another device than the model."""
+    match node:
+        case ast.Attribute(ast.Name("self"), name):
+            return _KNOWS_THE_MODELS_DEVICE.search(name) is None
+    return False
 
 
 def slot_on_parameter(node: ast.Attribute, frame: Frame) -> tuple[Instance, str] | None:

@@ -43,6 +43,7 @@ _PLAIN_TYPES = {
 _CONTAINER_TYPES = {"list": "list", "tuple": "tuple", "dict": "dict", "sequence": "list", "mapping": "dict"}
 _NUMBER_NAME = re.compile(
     r"(?:n|num)_\w+|(?:\w+_)?(?:len|length|dim|epoch|channels)|n|dims?|batch_size|width|height"
+    r"|(?:\w+_)?(?:rate|ratio|temperature|eps|epsilon)"
 )
 _KEPT_ON_CPU = re.compile(r"(?:^|_)(?:lens|lengths?|sizes?|shapes?|state_dict)$")
 _MAX_NESTING = 4

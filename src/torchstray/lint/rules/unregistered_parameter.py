@@ -50,6 +50,8 @@ def _trainable_buffers(instance: Instance) -> Iterator[Diagnostic]:
                     detail=wording.TRAINABLE_BUFFER,
                     help=f"self.{slot.name} = nn.Parameter(...)  # or no gradients, for a constant",
                     path=f"{instance.cls.name}.{slot.name}",
+                    # Meta-learning keeps such buffers on the device, and updates them by hand.
+                    is_guess=getattr(value, "explicit_device", False),
                 )
 
 
