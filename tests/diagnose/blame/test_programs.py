@@ -25,12 +25,22 @@ PROGRAMS = dict(
 )
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_one_error_on_the_line_and_none_once_mended(name, run):
-    source, gpus = SET_UP + PROGRAMS[name], 2 if "GPU" in name else 1
+@pytest.fixture(params=PROGRAMS)
+def program(request):
+    """Its source, and how many GPUs it needs."""
+    return SET_UP + PROGRAMS[request.param], 2 if "GPU" in request.param else 1
+
+
+def test_one_error_on_the_line_with_help_that_removes_it(program, run):
+    source, gpus = program
     (finding,) = run(source, gpus=gpus).report.at_least("warning")
     assert "# <-" in (PRELUDE + source).splitlines()[finding.line - 1], finding
-    twin = re.sub(r"(?m)^( *).*  # (?:<-|\+) (.*)$", r"\1\2", source)
-    for mended in (twin, pasted(source, finding)):
-        outcome = run(mended, gpus=gpus)
-        assert (outcome.status, list(outcome.report.at_least("warning"))) == (0, []), finding.help
+    mended = run(pasted(source, finding), gpus=gpus)
+    assert (mended.status, list(mended.report.at_least("warning"))) == (0, []), finding.help
+
+
+@pytest.mark.slow
+def test_the_twin_is_silent(program, run):
+    source, gpus = program
+    twin = run(re.sub(r"(?m)^( *).*  # (?:<-|\+) (.*)$", r"\1\2", source), gpus=gpus)
+    assert (twin.status, list(twin.report.at_least("warning"))) == (0, [])
