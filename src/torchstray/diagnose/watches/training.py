@@ -65,7 +65,7 @@ class TrainingWatch(Watch):
             ):
                 self._pending.add(finding, [])
 
-    def on_parameter(self, *_registration: object) -> None:
+    def on_parameter(self, module: nn.Module, name: str, new: object) -> None:
         """A model has new parts, so the next backward pass is worth reading."""
         self._inspected_moves = None
 
