@@ -56,7 +56,7 @@ test-linter-%:
 # OpInfo makes some samples in the order of a set.
 conformance conformance-refusals record-cuda record-refusals record-xla: export PYTHONHASHSEED := 0
 
-conformance: conformance-one-device conformance-memory conformance-refusals $(XLA_VENV)/.tools
+conformance: conformance-one-device conformance-memory conformance-refusals conformance-selfcheck $(XLA_VENV)/.tools
 	$(BIN)/python -m conformance.mixes.compare cuda
 	$(XLA_VENV)/bin/python -m conformance.mixes.record --check xla
 	$(XLA_VENV)/bin/python -m conformance.xla_moves check
@@ -69,6 +69,12 @@ conformance-one-device: $(VENV)/.tools
 
 record-cuda: $(CUDA_VENV)/.tools
 	$(CUDA_VENV)/bin/python -m conformance.mixes.record cuda
+
+.PHONY: conformance-selfcheck
+
+conformance-selfcheck: $(CUDA_VENV)/.tools $(XLA_VENV)/.tools
+	$(CUDA_VENV)/bin/python -m conformance.selfcheck cuda
+	$(XLA_VENV)/bin/python -m conformance.selfcheck xla
 
 .PHONY: conformance-memory record-memory
 

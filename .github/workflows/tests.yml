@@ -35,3 +35,13 @@ jobs:
           python -m venv .venv
           pipx run uv pip install --python .venv --torch-backend cpu torch==2.13.0
       - run: make ${{ matrix.target }}
+
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test

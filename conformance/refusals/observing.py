@@ -6,7 +6,7 @@ from typing import Any
 from torchstray.compat.autograd import running_node
 from torchstray.compat.operators import OperatorMode, is_operator
 from torchstray.devices.refusals.facts import facts_of, family_of
-from torchstray.selfcheck.refusal_probes import first_line
+from torchstray.selfcheck.outcomes import describe_error
 
 
 class OperatorLog(OperatorMode):
@@ -25,7 +25,7 @@ class OperatorLog(OperatorMode):
             result = func(*args, **kwargs)
         except Exception as error:
             node = running_node()
-            self.entries.add(json.dumps([*entry, first_line(error), node and node.name()]))
+            self.entries.add(json.dumps([*entry, describe_error(error), node and node.name()]))
             raise
         self.entries.add(json.dumps([*entry, None, None]))
         return result

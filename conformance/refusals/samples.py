@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torchstray.selfcheck.refusal_probes import deterministic, first_line
+from torchstray.selfcheck.outcomes import describe_error
+from torchstray.selfcheck.refusal_probes import deterministic
 from torchstray.selfcheck.trials import tensors_of
 
 PLAIN = (
@@ -58,7 +59,7 @@ class Sample:
                 if roots := [tensor for tensor in tensors_of(result) if tensor.requires_grad]:
                     torch.autograd.backward(roots, [root.detach() for root in roots])
         except Exception as error:
-            return f"{phase} {first_line(error)}"
+            return f"{phase} {describe_error(error)}"
         return "ok"
 
 

@@ -147,7 +147,7 @@ def scratch_overlay() -> Iterator[Overlay]:
     with ExitStack() as stack:
         try:
             # The name is short, because sockets are made below it and their paths have a limit.
-            folder = Path(tempfile.mkdtemp(prefix="stray-")).resolve()
+            folder = Path(tempfile.mkdtemp(prefix="stray-", dir=_temporary_folder())).resolve()
             stack.enter_context(removed_afterwards(folder))
             caches = [str(cache) for cache in real_caches() if _provide(cache, stack)]
             settings = {"caches": caches, "has_backstop": landlock.is_available()}
@@ -162,6 +162,12 @@ def scratch_overlay() -> Iterator[Overlay]:
                 f"cannot make a scratch folder ({error}). Set TMPDIR to a folder that you can write to."
             ) from None
         yield Overlay.at(str(folder))
+
+
+def _temporary_folder() -> str:
+    """The one that macOS gives each user leaves too little room for the sockets of a DataLoader's workers."""
+    folder = tempfile.gettempdir()
+    return "/tmp" if folder.startswith("/var/folders/") and os.access("/tmp", os.W_OK) else folder
 
 
 def _provide(cache: Path, stack: ExitStack) -> bool:

@@ -1,9 +1,11 @@
 """The other processes of a run. The first one hears from them, waits for them, and ends them."""
 
 import inspect
+import multiprocessing
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +29,12 @@ from torchstray.running.sudden_endings import end_process
 _OPTIONS = "options.pickle"
 _TIME_TO_FINISH = 15.0
 _TIME_TO_DIE = 2.0
+_IS_LINUX = sys.platform == "linux"
+_SPAWNED = (
+    "Child processes were spawned, as this system does by default. Linux forks them, so a worker that uses "
+    "the device may fail only there, and one that cannot be pickled, or a script with no `__main__` guard, "
+    "only here."
+)
 
 
 class ChildProcesses:
@@ -34,6 +42,8 @@ class ChildProcesses:
         self.folder = Path()
         self._main_pid = os.getpid()
         self._started: list[BaseProcess] = []
+        self.caveats: tuple[str, ...] = ()
+        """How the children differ from those of the same program on a Linux server."""
         self._stragglers = 0
         self._is_stopping = False
 
@@ -96,6 +106,9 @@ class ChildProcesses:
 
     @contextmanager
     def _starting(self, process: BaseProcess) -> Iterator[None]:
+        if not _IS_LINUX and isinstance(process, multiprocessing.Process):  # It has no method of its own.
+            is_forked = multiprocessing.get_start_method(allow_none=True) == "fork"
+            self.caveats = () if is_forked else (_SPAWNED,)
         is_the_programs = not process.daemon and _is_own_work(work_of(process))
         yield
         if is_the_programs:

@@ -120,6 +120,7 @@ class _Run:
         caveats = (
             *monitor.devices.caveats,
             *children.report.caveats,
+            *(self._children.caveats if self._options.device != NATIVE else ()),
             *coverage.caveats,
             *monitor.swallowed.caveats,
             *filter(None, [ending.caveat]),

@@ -52,6 +52,7 @@ class _Prober:
         self.blocks: list[ProbedBlock] = []
         self._file = file
         self._torch_names = set(_imported_from_torch(tree))
+        self._hashed = hashed_functions(tree)
 
     def probe_body(self, body: list[ast.stmt], after: str | None, in_model: bool) -> None:
         end_line = body[-1].end_lineno if body else 0
@@ -64,7 +65,7 @@ class _Prober:
                 self._probe_branches(statement, after, in_model)
 
     def _probe_definition(self, node: _Function | ast.ClassDef, after: str | None, in_model: bool) -> None:
-        if is_compiled(node):
+        if is_compiled(node) or node.name in self._hashed:
             return
         if not isinstance(node, ast.ClassDef):
             in_model = in_model or any(self._is_cue(each, False) for each in ast.walk(node.args))
@@ -140,6 +141,26 @@ def _branches(statement: ast.stmt, header: str) -> Iterator[tuple[str, list[ast.
 
 def is_compiled(node: _Function | ast.ClassDef) -> bool:
     return any(_COMPILERS.search(ast.unparse(decorator)) for decorator in node.decorator_list)
+
+
+def hashed_functions(tree: ast.Module) -> set[str]:
+    """Those that the file gives to a `map` or `filter`, and those that they name.
+
+    The library `datasets` finds its cached results by their bytecode, and would compute them all again.
+    """
+    functions = {each.name: each for each in ast.walk(tree) if isinstance(each, _Function)}
+    pending: list[ast.AST] = [
+        argument
+        for call in ast.walk(tree)
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", "") in ("map", "filter")
+        for argument in (*call.args[:1], *(each for each in call.keywords if each.arg == "function"))
+    ]
+    found: set[str] = set()
+    for node in pending:
+        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and each.id in functions}
+        pending += (functions[name] for name in names - found)
+        found |= names
+    return found
 
 
 def _is_elif(statement: ast.If, body: list[ast.stmt]) -> bool:

@@ -17,6 +17,7 @@ class Suite(StrEnum):
     """In the order in which they run: the quickest first."""
 
     MOVES = "moves"
+    REFUSALS = "refusals"
     MIXES = "mixes"
     MEMORY = "memory"
 

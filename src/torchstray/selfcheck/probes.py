@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from torchstray.selfcheck import memory_workloads, mix_probes, move_probes
+from torchstray.selfcheck import memory_workloads, mix_probes, move_probes, refusal_probes
 from torchstray.selfcheck.accelerator import Accelerator
 from torchstray.selfcheck.outcomes import Suite, describe_error, ok, unclear
 from torchstray.selfcheck.trials import DEVICES, Trial, attempt, is_telling
@@ -37,6 +37,12 @@ def _mix(trial: Trial, kind: str, placement: str) -> str:
     return unclear("the call fails on one device too")
 
 
+def _refusals(accelerator: Accelerator) -> _Named:
+    # The simulated XLA judges only mixes and moves.
+    for name, probe in refusal_probes.PROBES.items() if accelerator.kind != "xla" else ():
+        yield name, partial(refusal_probes.outcome_of, probe, accelerator.kind)
+
+
 def _moves(accelerator: Accelerator) -> _Named:
     for name, question in move_probes.questions(accelerator.kind).items():
         yield name, partial(_answer, partial(question, accelerator.kind))
@@ -64,4 +70,4 @@ def _peaks(workload: memory_workloads.Workload) -> str:
     return ok(peaks) if peaks["reserved"] else unclear("torch's caching allocator is switched off")
 
 
-_SUITES = {Suite.MIXES: _mixes, Suite.MOVES: _moves, Suite.MEMORY: _memory}
+_SUITES = {Suite.MIXES: _mixes, Suite.REFUSALS: _refusals, Suite.MOVES: _moves, Suite.MEMORY: _memory}

@@ -17,6 +17,8 @@ from torch import Tensor, bfloat16, float16, float32, float64, int32, int64, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchstray.selfcheck.outcomes import describe_error
+
 Probe = Callable[[str], object]
 
 _FLASH, _EFFICIENT, _MATH = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
@@ -28,12 +30,8 @@ def outcome_of(probe: Probe, device: str) -> str:
         with warnings.catch_warnings(action="ignore"):
             result = probe(device)
     except Exception as error:
-        return first_line(error)
+        return describe_error(error)
     return f"ok {result.dtype}" if isinstance(result, Tensor) else "ok"
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 @contextmanager

@@ -23,7 +23,7 @@ class Shifted(nn.Module):
         (lambda model: torch.compile(fullgraph=True)(model.forward), "torch.compile ran eagerly."),
         (lambda model: model.compile() or model, "torch.compile ran eagerly."),
         (lambda model: torch.jit.script(model), "TorchScript ran eagerly."),
-        (lambda model: torch.jit.trace(model, torch.ones(2)), "TorchScript ran eagerly."),
+        (lambda model: torch.jit.trace(model, torch.ones(2).cuda()), "TorchScript ran eagerly."),
     ],
 )
 def test_compiled_code_is_still_checked(gpu, compile_, caveat):

@@ -60,3 +60,17 @@ def test_a_trace_from_a_file(as_marked, tmp_path, device, mark):
         + f"torch.jit.trace(Net(4, 2).to({device!r}), ones().to({device!r})).save({file!r})\n"
         + f"torch.jit.load({file!r}, 'cuda')(ones()){mark}\n"
     )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "trace(net, example)",
+        "trace(net, example_kwarg_inputs={'x': example})",
+        "trace_module(net, {'forward': [example]})",
+    ],
+)
+def test_an_example_that_was_left_on_the_cpu(run, call):
+    source = f"net = Net(4, 2).cuda()\nexample = torch.ones(2, 4)\ntorch.jit.{call}(ones())"
+    (finding,) = run(MODEL.format(OFFSET) + source).report.errors
+    assert finding.rule == "device-mismatch"

@@ -104,7 +104,7 @@ def _trace(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -
     eager = _script(machine, original, *args, **kwargs)
     if isinstance(eager, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return eager
-    return traces.checked(eager, partial(original, *args, **kwargs), (*args, *kwargs.values()))
+    return traces.checked(eager, original, args, kwargs)
 
 
 def _really_compile(compiler: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ A trace runs eagerly in a simulation. It is really traced only if it is called o
 """
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -60,14 +61,16 @@ class _Trace:
         return self
 
 
-def checked(eager: Any, trace: Callable[..., Any], examples: Iterable[object]) -> Any:
-    """`eager` is the module or function that runs in place of the trace, and `trace()` makes the real one."""
+def checked(eager: Any, trace: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`eager` is the module or function that runs in place of `trace(*args, **kwargs)`."""
     frame = caller_frame()
     location = frame and Location(frame.f_code.co_filename, frame.f_lineno)
     is_module = isinstance(eager, nn.Module)
-    record = _Trace(
-        functools.partial(trace, check_trace=False), _device_of(examples, CPU), location, is_module
-    )
+    given = inspect.signature(trace).bind(*args, **kwargs).arguments
+    examples = _run_examples(eager, given)
+    device = _device_of([examples, parameters_below(eager) if is_module else ()], CPU)
+    compiled = functools.partial(trace, **given | {"check_trace": False})
+    record = _Trace(compiled, device, location, is_module)
     if is_module:
         add_own_pre_hook(eager, record.check)
         return eager
@@ -78,6 +81,21 @@ def checked(eager: Any, trace: Callable[..., Any], examples: Iterable[object]) -
         return eager(*args, **kwargs)
 
     return call
+
+
+def _run_examples(eager: Any, given: dict[str, Any]) -> list[Any]:
+    """Call it as a real trace does, so that an example on the wrong device is refused. Gives the examples."""
+    by_name = given.get("example_kwarg_inputs")
+    if "inputs" in given:  # It is `trace_module`.
+        calls = [(getattr(eager, method), example) for method, example in given["inputs"].items()]
+    else:
+        calls = [(eager, given.get("example_inputs") if by_name is None else by_name)]
+    for function, example in calls:
+        if by_name is not None or given.get("example_inputs_is_kwarg"):
+            function(**example)
+        elif example is not None:
+            function(*((example,) if isinstance(example, torch.Tensor | dict) else example))
+    return [list(each.values()) if isinstance(each, dict) else each for _, each in calls]
 
 
 @dataclass
