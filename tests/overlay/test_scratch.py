@@ -173,3 +173,10 @@ def test_the_scratch_folder_goes_when_its_owner_is_killed(project):
         time.sleep(0.01)
     assert folder
     assert not os.path.exists(folder)
+
+
+def test_a_long_temporary_folder_leaves_room_for_a_socket(tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 60)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    with scratch_overlay() as overlay:
+        assert len(f"{overlay.environment()['TMPDIR']}/torch-shm-dir-123456/manager.sock") < 104

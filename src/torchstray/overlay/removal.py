@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from torchstray.overlay import disk
 
 _WHEN_INPUT_ENDS = 'read -r _; rm -rf -- "$0"'
+_MANAGER_LINGERS = 3.0
 
 
 @contextmanager
@@ -28,8 +30,16 @@ def removed_afterwards(folder: Path) -> Iterator[None]:
         yield
     finally:
         if os.getpid() == owner:
+            _wait_for_shared_memory(folder)
             remove(folder)
             waiting.communicate(b"\n")
+
+
+def _wait_for_shared_memory(folder: Path) -> None:
+    """On macOS torch runs a manager for it, which outlives the program and aborts if its folder goes."""
+    deadline = time.monotonic() + _MANAGER_LINGERS
+    while any(folder.glob("tmp/torch-shm-dir-*")) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def remove(folder: Path) -> None:

@@ -28,6 +28,7 @@ from torchstray.overlay.tree import Tree
 _FOLDER = "_TORCHSTRAY_OVERLAY"
 _RESTRICTED = "_TORCHSTRAY_OVERLAY_RESTRICTED"
 _STARTUP = str(Path(__file__).with_name("startup"))
+_LONGEST_TEMPORARY_FOLDER = 48
 _SETTINGS, _SEARCHES, _TRACKERS = "settings.json", "searches", "trackers"
 
 
@@ -146,7 +147,6 @@ def scratch_overlay() -> Iterator[Overlay]:
         raise OverlayError("cannot protect your files on Windows. Use WSL, or `torchstray run`.")
     with ExitStack() as stack:
         try:
-            # The name is short, because sockets are made below it and their paths have a limit.
             folder = Path(tempfile.mkdtemp(prefix="stray-", dir=_temporary_folder())).resolve()
             stack.enter_context(removed_afterwards(folder))
             caches = [str(cache) for cache in real_caches() if _provide(cache, stack)]
@@ -165,9 +165,10 @@ def scratch_overlay() -> Iterator[Overlay]:
 
 
 def _temporary_folder() -> str:
-    """The one that macOS gives each user leaves too little room for the sockets of a DataLoader's workers."""
-    folder = tempfile.gettempdir()
-    return "/tmp" if folder.startswith("/var/folders/") and os.access("/tmp", os.W_OK) else folder
+    """Sockets are made below it, and their paths have a limit. The usual one on macOS is too long."""
+    folder = os.path.realpath(tempfile.gettempdir())
+    is_too_long = disk.is_folder(folder) and len(os.fsencode(folder)) > _LONGEST_TEMPORARY_FOLDER
+    return "/tmp" if is_too_long and os.access("/tmp", os.W_OK) else folder
 
 
 def _provide(cache: Path, stack: ExitStack) -> bool:
