@@ -6,8 +6,8 @@ import sys
 
 import torch._dynamo  # noqa: F401 - Optimizers import it, and each child would pay again.
 
+from conformance.memory.cases import CASES
 from conformance.memory.record import RECORDED, in_a_child
-from conformance.memory.workloads import cases
 from torchstray.devices.cards import CARDS
 from torchstray.devices.hollow import hollow_tensors
 from torchstray.devices.simulation import Simulation
@@ -24,7 +24,7 @@ def main() -> int:
     recorded = json.loads(RECORDED.read_text())["peaks"]
     is_right = True
     for title, is_kept_aside in groups.items():
-        chosen = {name: case for name, case in cases().items() if case.is_kept_aside == is_kept_aside}
+        chosen = {name: case for name, case in CASES.items() if case.is_kept_aside == is_kept_aside}
         rows = [_compare(name, case, recorded[name]) for name, case in chosen.items()]
         for key, limit in LIMITS.items():
             errors = [abs(row[key]) for row in rows]

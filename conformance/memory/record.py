@@ -22,8 +22,8 @@ def main() -> int:
     with mock.patch("torch.cuda.is_available", return_value=False):
         import torch._dynamo
 
-        from conformance.memory.workloads import cases
-    peaks = {name: in_a_child(_measure, case) for name, case in cases().items()}
+        from conformance.memory.cases import CASES
+    peaks = {name: in_a_child(_measure, case) for name, case in CASES.items()}
     rows = ",\n".join(f"    {json.dumps(name)}: {json.dumps(row)}" for name, row in peaks.items())
     RECORDED.write_text(f'{{\n  "torch": "{torch.__version__}",\n  "peaks": {{\n{rows}\n  }}\n}}\n')
     return int(None in peaks.values())

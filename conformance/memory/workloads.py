@@ -1,6 +1,5 @@
-"""Every workload of the oracle: those that ship with torchstray, and models from transformers."""
+"""The workloads that the model of memory was tuned on: those of `selfcheck`, and some from transformers."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -18,7 +17,7 @@ from transformers import (
 )
 
 from torchstray.selfcheck.memory_models import add_adapters
-from torchstray.selfcheck.memory_workloads import WORKLOADS, Workload, token_batch, train
+from torchstray.selfcheck.memory_workloads import WORKLOADS, token_batch, train
 
 transformers.logging.set_verbosity_error()
 
@@ -81,17 +80,9 @@ FROM_TRANSFORMERS = {
 # A T4 has no flash attention, and none but the math kernel for bfloat16.
 ON_A_T4 = ("gpt, autocast bfloat16", "BERT, autocast", "llama, bfloat16")
 
-
-@dataclass(frozen=True)
-class Case:
-    workload: Workload
-    gpu_model: str
-    is_kept_aside: bool
-    """Every third was not looked at until the model was finished."""
-
-
-def cases() -> dict[str, Case]:
-    named = WORKLOADS | FROM_TRANSFORMERS
-    rows = [(name, workload, "A100") for name, workload in named.items()]
-    rows += [(f"{name}, on a T4", named[name], "T4") for name in ON_A_T4]
-    return {name: Case(workload, card, index % 3 == 2) for index, (name, workload, card) in enumerate(rows)}
+_NAMED = WORKLOADS | FROM_TRANSFORMERS
+TUNED_ON = [
+    *((name, workload, "A100") for name, workload in _NAMED.items()),
+    *((f"{name}, on a T4", _NAMED[name], "T4") for name in ON_A_T4),
+]
+"""Each with its name and its card."""
