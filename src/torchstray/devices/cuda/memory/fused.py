@@ -47,6 +47,27 @@ def rms_norm(
     return FusedMemory(result, [scales], [source], partial(allocate_each, gpu, sizes))
 
 
+def softmax(
+    gpu: GpuMemory, source: Tensor, dim: int, dtype: torch.dtype | None = None
+) -> FusedMemory | None:
+    """From float16 to float32, the kernel widens as it reads, where the CPU makes a copy first."""
+    if (source.dtype, dtype) != (torch.float16, torch.float32):
+        return None
+    result = gpu.allocate(source.numel() * _FLOAT)
+    return FusedMemory(result, [result], (), partial(allocate_each, gpu, [source.nbytes]))
+
+
+def cell(gpu: GpuMemory, source: Tensor, state: Tensor | Sequence[Tensor], *weights: Any) -> FusedMemory:
+    """An LSTM's or a GRU's. It keeps the gates of its input and of its state, and a workspace."""
+    states = [state] if isinstance(state, Tensor) else list(state)
+    gates, workspace = (3, 5) if isinstance(state, Tensor) else (4, 4)
+    saved = allocate_each(gpu, [count * states[0].nbytes for count in (gates, gates, workspace)])
+    operands = [source, *states, *(weight for weight in weights if weight is not None)]
+    sizes = [tensor.nbytes for tensor in operands if tensor.requires_grad]
+    backward = partial(allocate_each, gpu, sizes, [gates * states[0].nbytes])
+    return FusedMemory(gpu.allocate(states[0].nbytes), saved, [source, *states], backward)
+
+
 def recurrent(name: str, gpu: GpuMemory, tokens: Tensor, *others: Any) -> FusedMemory:
     """An estimate, since cuDNN cannot be asked: it keeps each step's gates, its cell and its output."""
     is_packed = isinstance(others[2], list | tuple)  # Then the batch's sizes come first.

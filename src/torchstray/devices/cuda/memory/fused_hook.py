@@ -22,6 +22,8 @@ from torchstray.report.memory import MemoryKind
 _OPERATORS: dict[str, Callable[..., fused.FusedMemory | None]] = {
     "dropout": fused.dropout,
     "rms_norm": fused.rms_norm,
+    **dict.fromkeys(("softmax.int", "log_softmax.int"), fused.softmax),
+    **dict.fromkeys(("lstm_cell", "gru_cell"), fused.cell),
     "scaled_dot_product_attention": attention,
     **{name: partial(fused.recurrent, name.partition(".")[0]) for name in RECURRENT_OVERLOADS},
 }

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from torchstray.compat.autograd import is_view, running_node
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.operators import describe, takes_functions
+from torchstray.devices.cuda.memory.fused import allocate_each
 from torchstray.devices.cuda.memory.fused_hook import are_dense, run_fused_backward
 from torchstray.devices.cuda.memory.gpu import GpuMemory, Pointer
 from torchstray.devices.cuda.memory.tracker import MemoryTracker, attach, keep_with, pointer_of
@@ -98,7 +99,8 @@ class MemoryHook(OperatorHook):
             return None
         rule = RULES.get(name)
         workspace = rule(call, results, gpu.card) if rule and are_dense(call.inputs) else _NO_WORKSPACE
-        temporaries = [gpu.allocate(size) for size in workspace.copies]
+        allocate_each(gpu, (), workspace.earlier)
+        temporaries = allocate_each(gpu, workspace.copies)
         kind = MemoryKind.ACTIVATIONS if call.inputs else MemoryKind.OTHER
         for storage in made:
             size = call.inputs[0].nbytes if name in _KEEP_FULL_STORAGE else 0

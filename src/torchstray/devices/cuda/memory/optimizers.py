@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import backing_storages
+from torchstray.devices.cuda.memory.fused import allocate_each
 from torchstray.devices.cuda.memory.gpu import GpuMemory, Pointer
 from torchstray.devices.cuda.memory.tracker import MemoryTracker
 from torchstray.devices.placement import place_of
@@ -44,6 +45,8 @@ def allocate_temporaries(tracker: MemoryTracker, name: str, arguments: Mapping[s
     pointers: list[Pointer] = []
     for (gpu, _), sizes in _sizes_by_group(tracker, arguments["params"]).items():
         pointers = [gpu.allocate(size, MemoryKind.OPTIMIZER) for size in sizes * copies]
+        if name == "rprop":  # It masks one gradient after another.
+            allocate_each(gpu, (), [max(sizes) // 4, max(sizes)])
     return pointers
 
 

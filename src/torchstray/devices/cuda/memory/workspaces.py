@@ -18,6 +18,7 @@ _MIB = 2**20
 _WARP, _THREADS_A_BLOCK = 32, 512
 _MOST_INDICES_WITHOUT_SORTING = 3072
 _LONGEST_SORT_IN_PLACE = 4096
+_FEWEST_ROWS_SORTED_APART = 128
 _LARGEST_CUDNN_WORKSPACE = 2**30
 
 CUBLAS_OPERATORS = frozenset(
@@ -30,6 +31,8 @@ CUBLAS_OPERATORS = frozenset(
 class Workspace:
     """Sizes in bytes. All of it is freed when the operator returns."""
 
+    earlier: Sequence[int] = ()
+    """Allocated and freed before all the rest."""
     copies: Sequence[int] = ()
     """Allocated before the results."""
     buffers: Sequence[int] = ()
@@ -112,7 +115,8 @@ def _embedding_backward(call: OperatorCall, results: Sequence[Tensor], card: Gpu
     if indices.numel() <= _MOST_INDICES_WITHOUT_SORTING:
         return Workspace(copies=_copies_of([gradient]))
     partial_sums = indices.numel() // 10 + min(indices.numel(), rows)
-    return Workspace(_copies_of([gradient]), [partial_sums * width * max(gradient.element_size(), 4)])
+    buffer = partial_sums * width * max(gradient.element_size(), 4)
+    return Workspace(copies=_copies_of([gradient]), buffers=[buffer])
 
 
 def _sort(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Workspace:
@@ -121,16 +125,18 @@ def _sort(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Works
     if not source.dim() or source.size(dim) <= _LONGEST_SORT_IN_PLACE:
         return Workspace()
     pairs = 8 * source.numel()
+    if source.numel() // source.size(dim) >= _FEWEST_ROWS_SORTED_APART:
+        return Workspace(buffers=[pairs, pairs + source.nbytes])
     return Workspace(buffers=[pairs, pairs, source.nbytes, pairs + source.nbytes])
 
 
 def _encoder_layer(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Workspace:
-    """The whole layer, at inference. It peaks in its feed-forward part, or with a mask in its attention."""
+    """The whole layer, at inference: its attention, and then its feed-forward part."""
     width, heads, first_weight, mask = call.args[1], call.args[2], call.args[14], _optional(call, 18)
     tokens = call.inputs[0].nbytes
     feed_forward = [tokens, tokens * first_weight.size(0) // width]
-    attention = [] if mask is None else [3 * tokens, _scores(call.inputs[0], heads)]
-    return Workspace(copies=max(feed_forward, attention, key=sum))
+    attention = [3 * tokens, tokens, tokens if mask is None else _scores(call.inputs[0], heads)]
+    return Workspace(earlier=attention, copies=feed_forward)
 
 
 def _multi_head_attention(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Workspace:
