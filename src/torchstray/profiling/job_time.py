@@ -10,11 +10,11 @@ from torchstray.profiling.totals import NOTHING, Totals, total_of
 
 @dataclass
 class _Progress:
-    """The job's totals at the ends of some of a loop's iterations."""
-
-    first: Totals
-    before_last: Totals
-    last: Totals
+    after_first: Totals
+    """The job's totals. The first iteration sets things up, so it is not a usual one."""
+    at_cut: Totals
+    """Those after the cut are not usual either, since they were chosen for their rare branches."""
+    usual_iterations: int = 0
     iterations: int = 1
 
 
@@ -31,22 +31,22 @@ class JobTime(Observer):
 
     def on_iteration(self, loop: Loop) -> None:
         now = self._totals()
-        if progress := self._loops.get(loop):
-            progress.before_last, progress.last = progress.last, now
-            progress.iterations += 1
-        else:
-            self._loops[loop] = _Progress(now, now, now)
+        if (progress := self._loops.get(loop)) is None:
+            self._loops[loop] = _Progress(now, now)
+            return
+        progress.iterations += 1
+        if not loop.is_cut:
+            progress.at_cut = now
+            progress.usual_iterations += 1
 
     def on_loop_end(self, loop: Loop) -> None:
-        """The first iteration sets things up, and the last of a cut loop takes its rare branches."""
         progress = self._loops.pop(loop, None)
         if progress is None or not loop.is_cut:
             return
-        if loop.total is None or progress.iterations < 2:
+        if loop.total is None or not progress.usual_iterations:
             self._is_known = False
             return
-        end = progress.before_last if progress.iterations > 2 else progress.last
-        usual = end.minus(progress.first).per(max(progress.iterations - 2, 1))
+        usual = progress.at_cut.minus(progress.after_first).per(progress.usual_iterations)
         self._skipped = self._skipped.plus(usual.times(max(loop.total - progress.iterations, 0)))
 
     def _totals(self) -> Totals:

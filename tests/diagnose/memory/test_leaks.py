@@ -11,8 +11,9 @@ from torchstray.devices.events import Loop
 from torchstray.report.finding import Location
 
 def cut(total, after=5):
-    loop = Loop(Location(__file__, sys._getframe(1).f_lineno), total, is_cut=True)
+    loop = Loop(Location(__file__, sys._getframe(1).f_lineno), total)
     for index in [*range(after), total - 1]:
+        loop.is_cut = index >= after
         yield index
         machine.running.report_iteration(loop)
     machine.running.report_loop_end(loop)

@@ -36,6 +36,8 @@ class _Mark(NamedTuple):
     """Of the iteration. Like `level`, it includes `skipped`."""
     skipped: int
     """The bytes that the skipped iterations of inner loops would have left."""
+    is_late: bool
+    """Whether the loop had been cut. Such iterations are chosen for their rare branches."""
 
 
 @dataclass
@@ -79,7 +81,7 @@ class Leaks:
         for gpu in self._tracker.gpus.values():
             if gpu.history.count:
                 marks = progress.marks.setdefault(gpu, deque(maxlen=_MOST_MARKS))
-                marks.append(self._mark(gpu, progress))
+                marks.append(self._mark(gpu, progress, loop.is_cut))
                 if len(marks) > 1 and (growth := marks[-1].level - marks[-2].level) > 0:
                     left = (loop.total or _LONGEST_UNKNOWN_LOOP) - progress.iterations
                     is_open = not gpu.has_overflowed and marks[-1].skipped == marks[-2].skipped
@@ -102,21 +104,21 @@ class Leaks:
             if gpu in progress.marks:
                 self._judge(loop, progress, gpu, has_failed=True)
 
-    def _mark(self, gpu: GpuMemory, progress: _Progress) -> _Mark:
+    def _mark(self, gpu: GpuMemory, progress: _Progress, is_late: bool) -> _Mark:
         gpu.collect()
         history = gpu.history
         for other in self._loops.values():
             other.peaks[gpu] = max(other.peaks.get(gpu, 0), history.recent_peak)
         history.recent_peak = history.allocated
         skipped = sum(size for allocation, size in self._skipped.items() if allocation in history.living)
-        return _Mark(history.count, history.allocated + skipped, progress.peaks.pop(gpu) + skipped, skipped)
+        peak = progress.peaks.pop(gpu) + skipped
+        return _Mark(history.count, history.allocated + skipped, peak, skipped, is_late)
 
     def _judge(self, loop: Loop, progress: _Progress, gpu: GpuMemory, *, has_failed: bool = False) -> None:
         marks, limit = list(progress.marks[gpu]), gpu.allocator.limit
-        # The last iteration of a cut loop is unlike the rest. It may let go of what they kept.
-        usual = marks[:-1] if loop.is_cut and len(marks) > 2 else marks
+        usual = [mark for mark in marks if not mark.is_late]
         growth = _steady_growth(usual)
-        if gpu.device in self.found or not growth or marks[-1].level < usual[-1].level:
+        if gpu.device in self.found or not growth or _was_let_go(gpu, usual, marks[-1], growth):
             return
         if usual[1].peak - 2 * growth > limit:  # It would not fit without the leak either.
             return
@@ -150,6 +152,13 @@ def _steady_growth(marks: Sequence[_Mark]) -> int:
     ends = [gaps * stretch // _STRETCHES for stretch in range(_STRETCHES + 1)]
     rates = [(marks[end].level - marks[start].level) // (end - start) for start, end in pairwise(ends)]
     return min(rates) if min(rates) > 0 and rates[-1] >= _STEADY * rates[-2] else 0
+
+
+def _was_let_go(gpu: GpuMemory, usual: Sequence[_Mark], last: _Mark, growth: int) -> bool:
+    """By a late iteration. The level alone does not tell, since a ragged last batch lowers it too."""
+    numbers = range(usual[0].allocations, usual[-1].allocations)
+    kept = last.skipped + sum(each.size for each in gpu.history.living if each.number in numbers)
+    return last.level < usual[-1].level and 2 * kept < growth * (len(usual) - 1)
 
 
 def _leftovers(gpu: GpuMemory, marks: Sequence[_Mark], growth: int) -> list[Allocation]:

@@ -47,9 +47,7 @@ def rms_norm(
     return FusedMemory(result, [scales], [source], partial(allocate_each, gpu, sizes))
 
 
-def softmax(
-    gpu: GpuMemory, source: Tensor, dim: int, dtype: torch.dtype | None = None
-) -> FusedMemory | None:
+def softmax(gpu: GpuMemory, source: Tensor, dim: int, dtype: torch.dtype | None = None) -> FusedMemory | None:
     """From float16 to float32, the kernel widens as it reads, where the CPU makes a copy first."""
     if (source.dtype, dtype) != (torch.float16, torch.float32):
         return None
