@@ -1,5 +1,6 @@
 import pytest
 
+from tests.short_loops import hollow
 from torchstray.rules import Rule
 from torchstray.rules.catalogue import page
 
@@ -96,3 +97,11 @@ def test_an_ignored_tensor_is_on_the_cpu_on_purpose(profiled):
             model(ones())
     """)
     assert not report.findings
+
+
+def test_uploads_of_hollow_tensors_are_not_taken_for_repeats(profiled):
+    source = """
+        model = nn.Linear(256, 1).cuda()
+        train(lambda: model(torch.randn(8, 64, 256).cuda()).sum(), torch.optim.SGD(model.parameters()), 5)
+    """
+    assert profiled(source, extras=(hollow,)).findings == ()

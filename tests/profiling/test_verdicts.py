@@ -1,5 +1,8 @@
+import textwrap
+
 import pytest
 
+from tests.short_loops import SHORT_LOOPS, hollow
 from torchstray.devices.cards import CARDS
 from torchstray.profiling.roofline import LAUNCH_SECONDS, verdict_on
 from torchstray.profiling.totals import Totals
@@ -146,3 +149,26 @@ def test_the_peak_includes_what_only_backward_holds(profiled):
     """).memory
     # The weight, the cosine and the gradient, and the loss and its seed at 512 bytes each.
     assert memory.peak_allocated == 3 * 4096 + 1024
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_16_bits_are_not_advised_to_a_job_that_has_them(profiled, is_half):
+    source = f"""
+        weight = torch.empty(4096, 4096, device="cuda")
+        with torch.autocast("cuda", enabled={is_half}):
+            for _ in range(3): (weight @ weight).softmax(0).softmax(0).softmax(0)
+    """
+    changes = profiled(source, extras=(hollow,)).profile.changes
+    assert any("16 bits" in change.advice for change in changes) != is_half
+
+
+def test_the_whole_job_is_estimated_from_the_usual_iterations(profiled):
+    profile = profiled(
+        SHORT_LOOPS
+        + textwrap.dedent("""
+        for epoch in cut(10, after=2):
+            for step in cut(1000):
+                train(lambda: model(x).sum(), optimizer, steps=1)
+    """)
+    ).profile
+    assert profile.job_seconds == pytest.approx(10_000 * profile.seconds, rel=0.01)

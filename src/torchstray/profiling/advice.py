@@ -101,7 +101,8 @@ class Advisor:
     def _kernels(self, step: Totals) -> Iterator[Change]:
         dtype = "bfloat16" if Precision.BFLOAT in self.roofline.teraflops else "float16"
         advice = f'Compute in 16 bits, under `torch.autocast("cuda", dtype=torch.{dtype})`.'
-        yield _change(advice, step, Totals(memory_seconds=step.halving_saves))
+        if 2 * step.half_flops <= step.flops:  # What autocast has left in float32 stays there.
+            yield _change(advice, step, Totals(memory_seconds=step.halving_saves))
         advice = "Fuse elementwise operations with `torch.compile(model)`, to pass over memory less often."
         yield _change(advice, step, Totals(memory_seconds=step.elementwise_seconds * _FUSION_SAVES))
 

@@ -59,6 +59,7 @@ class Roofline:
             elementwise_seconds=0 if work.flops else seconds,
             batch_seconds=max(arithmetic, work.batch_traffic / (self.memory_gigabytes * _GIGA)),
             halving_saves=seconds - halved,
+            half_flops=work.flops if work.precision in (Precision.HALF, Precision.BFLOAT) else 0,
         )
 
     def copy(self, size: int, *, to_host: bool, pageable: bool) -> Totals:

@@ -32,6 +32,8 @@ class Totals(NamedTuple):
     """The part of the kernels' time that grows with the batch."""
     halving_saves: float = 0
     """The seconds of the kernels' time that 16-bit floats would save."""
+    half_flops: float = 0
+    """Those that are in 16 bits already."""
 
     @property
     def counts(self) -> Counts:

@@ -1,15 +1,7 @@
-from contextlib import contextmanager
-
 import pytest
 
+from tests.short_loops import hollow
 from torchstray.devices.cards import card_for
-from torchstray.devices.hollow import hollow_tensors
-
-
-@contextmanager
-def hollow():
-    with hollow_tensors():
-        yield ()
 
 
 @pytest.fixture

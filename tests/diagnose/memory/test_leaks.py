@@ -3,25 +3,7 @@ import textwrap
 
 import pytest
 
-# As a dry run would: some iterations, and then the last one.
-SHORT_LOOPS = """
-import sys
-from torchstray.devices import machine
-from torchstray.devices.events import Loop
-from torchstray.report.finding import Location
-
-def cut(total, after=5):
-    loop = Loop(Location(__file__, sys._getframe(1).f_lineno), total)
-    for index in [*range(after), total - 1]:
-        loop.is_cut = index >= after
-        yield index
-        machine.running.report_iteration(loop)
-    machine.running.report_loop_end(loop)
-
-model = nn.Sequential(nn.Linear(4, 256), nn.Tanh()).cuda()
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-x = ones(256, 4)  # The output takes 256 KiB.
-"""
+from tests.short_loops import SHORT_LOOPS
 
 
 @pytest.fixture
@@ -96,11 +78,22 @@ def test_a_leak_is_projected_over_the_epochs_too(marked):
         ("kept = []", "if len(kept) < 50:\n    kept.append(model(x))"),
         ("kept = {}", "kept[step % 50] = model(x)"),
         ("kept = 0", "kept += model(x).sum()\nif step % 100 == 50: kept = 0"),
+        ("kept = []", "kept.append(model(x))\nif len(kept) == 50: break"),
+        ("kept = []\ndef flush():\n    kept.clear()", "kept.append(model(x))\nif step % 50 == 9: flush()"),
         ("make = functools.lru_cache(50)(lambda _: model(x))", "make(step)"),
     ],
 )
 def test_what_stays_small_or_stops_growing_is_no_leak(marked, before, body):
     marked(f"{before}\nfor step in cut(2000):\n{textwrap.indent(body, '    ')}\n")
+
+
+def test_a_ragged_last_batch_does_not_hide_a_leak(marked):
+    marked("""
+        kept = {}
+        for step in cut(2000):
+            batch = ones(4096 if step < 1999 else 1, 256)
+            kept.setdefault("outputs", []).append(model(x))  # error: memory-leak kept
+    """)
 
 
 def test_a_list_that_each_epoch_starts_afresh_is_no_leak(marked):

@@ -55,8 +55,9 @@ def keeping_line(
     certainty, _, file, statement, target = max(found, key=lambda each: each[:2])
     location = Location(file, statement.lineno)
     is_bounded = may_be_bounded(name, statement, location, body, files)
+    spelling = name if isinstance(target, ast.Call) else ast.unparse(target)
     remedy = _remedy(statement, target, keeps_graph)
-    return KeepingLine(location, ast.unparse(target), certainty, remedy, is_bounded)
+    return KeepingLine(location, spelling, certainty, remedy, is_bounded)
 
 
 def _writes(statement: ast.stmt) -> Iterator[tuple[ast.expr, Certainty]]:

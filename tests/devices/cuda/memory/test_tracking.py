@@ -96,6 +96,14 @@ def kept_by(call):
     return kept / KIB
 
 
+def peak_of(call):
+    """The most KiB that it adds."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / KIB
+
+
 def test_fused_operators_keep_what_cudas_kernels_keep(gpu):
     x = torch.ones(2, 4, 64, 32, device="cuda", requires_grad=True)  # 64 KiB
     assert kept_by(lambda: F.dropout(x)) == 64 + 16
@@ -104,6 +112,22 @@ def test_fused_operators_keep_what_cudas_kernels_keep(gpu):
     assert kept_by(lambda: checkpoint(F.dropout, x, use_reentrant=False)) == 64
     with torch.no_grad():
         assert kept_by(lambda: F.dropout(x)) == 64
+
+
+def test_the_cpus_own_mask_is_not_counted_in_the_backward_of_dropout(gpu):
+    x = kibibytes(64).requires_grad_()
+    # The mask, the gradient, and the loss with its seed.
+    assert peak_of(lambda: F.dropout(x).sum().backward()) == 16 + 64 + 1
+
+
+def test_a_softmax_that_widens_float16_makes_no_copy(gpu):
+    x = kibibytes(64).half()
+    assert peak_of(lambda: x.softmax(0, torch.float32)) == 64
+
+
+def test_a_cell_keeps_both_sets_of_gates_and_a_workspace(gpu):
+    cell, x = nn.GRUCell(32, 32).cuda(), kibibytes(4).view(-1, 32)
+    assert kept_by(lambda: cell(x, x)) == 4 * (3 + 3 + 5 + 1)
 
 
 def test_attention_holds_every_score_where_cuda_has_only_its_math_kernel(gpu):

@@ -52,7 +52,7 @@ def softmax(gpu: GpuMemory, source: Tensor, dim: int, dtype: torch.dtype | None 
     if (source.dtype, dtype) != (torch.float16, torch.float32):
         return None
     result = gpu.allocate(source.numel() * _FLOAT)
-    return FusedMemory(result, [result], (), partial(allocate_each, gpu, [source.nbytes]))
+    return FusedMemory(result, [result], (), partial(allocate_each, gpu, [source.nbytes], [result.requested]))
 
 
 def cell(gpu: GpuMemory, source: Tensor, state: Tensor | Sequence[Tensor], *weights: Any) -> FusedMemory:

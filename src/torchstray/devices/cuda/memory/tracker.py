@@ -37,11 +37,13 @@ class MemoryTracker:
         self.thread = _ThreadState()
 
     def count(self, storage: UntypedStorage, device: torch.device | None, kind: MemoryKind) -> Pointer | None:
-        """Allocate for a storage, unless that has been done or `device` is no GPU."""
+        """Allocate for a storage, unless that has been done, only the CPU makes it, or it is on no GPU."""
         gpu = None if device is None else self.gpus.get(device)
         attributes = storage_dict(storage)
         if gpu is None:
             attributes.pop(_POINTER, None)
+            return None
+        if _KEPT in attributes:
             return None
         size, known = storage.nbytes(), attributes.get(_POINTER)
         if known is not None and known[1].gpu is gpu and known[0] == size:

@@ -83,6 +83,7 @@ def _patches(tracker: MemoryTracker, hook: MemoryHook) -> Iterator[Patch]:
 
 def _count_the_living(tracker: MemoryTracker) -> None:
     """A tagged storage has a Python object even if only a graph holds it. torch 2.9 hides those from `gc`."""
+    gc.collect()
     living = gc.get_objects()
     for storage in (value for value in living if type(value) is UntypedStorage):
         tracker.count(storage, tags.storage_tag(storage), MemoryKind.OTHER)
