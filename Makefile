@@ -51,12 +51,12 @@ test-linter-%:
 # Conformance: see docs/conformance.md
 
 .PHONY: conformance conformance-one-device record-cuda record-xla
-.PHONY: conformance-refusals record-refusals
+.PHONY: conformance-mps conformance-refusals record-refusals
 
 # OpInfo makes some samples in the order of a set.
 conformance conformance-refusals record-cuda record-refusals record-xla: export PYTHONHASHSEED := 0
 
-conformance: conformance-one-device conformance-memory conformance-refusals conformance-selfcheck $(XLA_VENV)/.tools
+conformance: conformance-one-device conformance-memory conformance-refusals conformance-mps conformance-selfcheck $(XLA_VENV)/.tools
 	$(BIN)/python -m conformance.mixes.compare cuda
 	$(XLA_VENV)/bin/python -m conformance.mixes.record --check xla
 	$(XLA_VENV)/bin/python -m conformance.xla_moves check
@@ -87,6 +87,9 @@ record-memory: $(CUDA_VENV)/.tools
 
 conformance-refusals: $(CUDA_VENV)/.tools
 	$(CUDA_VENV)/bin/python -m conformance.refusals.compare
+
+conformance-mps: $(VENV)/.tools
+	$(BIN)/python -m conformance.mps
 
 record-refusals: $(CUDA_VENV)/.tools
 	$(CUDA_VENV)/bin/python -m conformance.refusals.record

@@ -1,10 +1,16 @@
 """What can be simulated, for the entry points that must say so before torch is imported."""
 
-BACKENDS = {"cuda": "torchstray.devices.cuda", "xla": "torchstray.devices.xla.device"}
+BACKENDS = {
+    "cuda": "torchstray.devices.cuda",
+    "xla": "torchstray.devices.xla.device",
+    "mps": "torchstray.devices.mps",
+}
 """The registry: each device's name, and the module whose `BACKEND` describes it."""
 DEFAULT_DEVICE = "cuda"
 DEVICES_WITH_CARDS = ("cuda",)
 """Those that take a `--gpu-model`."""
+SINGLE_DEVICES = ("mps",)
+"""Those of which a machine has only one."""
 NATIVE = "native"
 """In the place of a backend: the machine's own devices, with nothing simulated."""
 
@@ -26,6 +32,18 @@ def gpu_model_named(spelling: str) -> str:
 
 def _key_of(spelling: str) -> str:
     return "".join(filter(str.isalnum, spelling.upper())).removeprefix("RTX")
+
+
+def check_count(device: str, gpus: object) -> None:
+    if type(gpus) is not int or not 1 <= gpus <= MOST_GPUS:
+        raise ValueError(f"gpus must be a whole number from 1 to {MOST_GPUS}, not {gpus!r}.")
+    if gpus > 1 and device in SINGLE_DEVICES:
+        raise ValueError(f"A machine has only one {device} device, so gpus cannot be {gpus}.")
+
+
+def how_to_simulate(device: str) -> str:
+    """For a program that asks for another device than the simulated one."""
+    return f'To simulate {device}, pass `--device {device}` or call `torchstray.simulate("{device}")`.'
 
 
 def span_of(device: str, count: int) -> str:

@@ -88,6 +88,43 @@ FAULTS = {
         out = F.scaled_dot_product_attention(q, q, q).view(6, 4, 8)  # error: non-contiguous-tensor
     """,
 }
+ON_MPS = {
+    "float64 from NumPy": """
+        import numpy as np
+        rewards = torch.from_numpy(np.ones(4)).to("mps")  # error: unsupported-dtype
+        total = (rewards.cumsum(0) * 2).sum().item()
+    """,
+    "float64 list of rewards": """
+        import numpy as np
+        rewards = torch.tensor(np.ones(4), device="mps")  # error: unsupported-dtype
+    """,
+    "float64 by name": """
+        total = torch.zeros(2, dtype=torch.float64, device="mps")  # error: unsupported-dtype
+    """,
+    "float64 buffer": """
+        net = nn.Linear(2, 2)
+        net.register_buffer("scale", torch.ones(2).double())
+        net.to("mps")  # error: unsupported-dtype
+    """,
+    "no kernel on MPS": """
+        x = torch.ones(1, 1, 4, 4, 4, device="mps", requires_grad=True)
+        y = nn.AdaptiveMaxPool3d(2)(x)  # error: unsupported-operation
+        (y * x.mean()).sum().backward()
+    """,
+    "no backward kernel": """
+        x = torch.ones(1, 1, 8, 8, device="mps", requires_grad=True)
+        y = F.interpolate(x, size=4, mode="bicubic", antialias=True)  # error: unsupported-operation
+        y.sum().backward()
+    """,
+    "uneven pooling": """
+        pool, x = nn.AdaptiveAvgPool2d(3), torch.ones(1, 1, 4, 4, device="mps")
+        y = pool(x)  # error: unsupported-operation
+    """,
+    "type by name": """
+        x = torch.ones(2, device="mps")
+        mask = torch.ones(2).bool().type(x.type())  # error: unsupported-operation
+    """,
+}
 PASTED_BEFORE = {
     "eval mode": """
         class Tagger(nn.Module):
@@ -123,10 +160,11 @@ def _deterministic_mode_off():
 
 
 @pytest.mark.filterwarnings("ignore:.*deterministic implementation")
-@pytest.mark.parametrize("name", FAULTS | PASTED_BEFORE)
+@pytest.mark.parametrize("name", FAULTS | ON_MPS | PASTED_BEFORE)
 def test_the_line_is_blamed_and_its_help_works(name, as_marked):
-    source = textwrap.dedent((FAULTS | PASTED_BEFORE)[name])
-    (finding,) = as_marked(source)
+    source = textwrap.dedent((FAULTS | ON_MPS | PASTED_BEFORE)[name])
+    device = "mps" if name in ON_MPS else "cuda"
+    (finding,) = as_marked(source, device=device)
     assert finding.raises
     assert finding.used_at
     lines = source.splitlines()
@@ -134,7 +172,7 @@ def test_the_line_is_blamed_and_its_help_works(name, as_marked):
     line = lines[index].partition("  # ")[0]
     pasted = textwrap.indent(finding.help, " " * (len(line) - len(line.lstrip())))
     lines[index] = f"{pasted}\n{line}" if name in PASTED_BEFORE else pasted
-    as_marked("\n".join(lines))
+    as_marked("\n".join(lines), device=device)
 
 
 def test_a_refusal_in_backward_shows_both_lines(as_marked):
@@ -153,3 +191,20 @@ def test_a_call_that_is_tried_with_a_fallback_is_no_finding(as_marked):
             out = None
         assert out is None
     """)
+
+
+@pytest.mark.filterwarnings("ignore:.*fall back")
+def test_the_fallback_variable_must_be_set_before_torch_is_imported(as_marked, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ENABLE_MPS_FALLBACK", "0")
+    program = """
+        import os
+        os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "1"
+        torch.linalg.eig(torch.eye(2, device="mps"))"""
+    (finding,) = as_marked(program + "  # error: unsupported-operation", device="mps")
+    assert "too late" in finding.detail
+    as_marked(program, device="mps")  # It is set from the start now.
+
+
+def test_a_program_that_looks_for_another_device_is_told_which_to_simulate(run):
+    report = run('torch.ones(1, device="mps" if torch.backends.mps.is_available() else "cpu")').report
+    assert report.findings[0].help.startswith("--device mps")

@@ -9,7 +9,7 @@ import click
 from torchstray import dry_run as dry_running
 from torchstray.cli.cards import card_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
-from torchstray.cli.run import require_cuda
+from torchstray.cli.run import require_count, require_cuda
 from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL, MOST_GPUS
 from torchstray.report.choices import SettingError
 from torchstray.report.finding import Location
@@ -74,6 +74,7 @@ def dry_run(
 
     Options go before SCRIPT; what follows it is the program's own. SCRIPT can be a notebook.
     """
+    require_count(device, gpus)
     if profile or gpu_model or gpu_memory:
         require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
     job = dry_running.Job(

@@ -15,6 +15,7 @@ from torchstray.device_names import (
     DEVICES_WITH_CARDS,
     MOST_GPUS,
     NATIVE,
+    check_count,
 )
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def run(
     """
     if device == NATIVE and gpus > 1:
         raise click.UsageError("--gpus counts simulated devices, and --device native simulates none.")
+    require_count(device, gpus)
     if profile or gpu_model or gpu_memory:
         require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
     from torchstray.mend.automatic import repairing
@@ -109,9 +111,20 @@ def launch(program: "Program", options: "RunOptions", publish: Callable[["Outcom
     sys.exit(publish(run_program(program, options)))
 
 
+def require_count(device: str, gpus: int) -> None:
+    try:
+        check_count(device, gpus)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 def require_cuda(device: str, flag: str) -> None:
     if device not in DEVICES_WITH_CARDS:
-        why = "on real ones, use torch.profiler" if device == NATIVE else "XLA compiles whole graphs instead"
+        why = (
+            "on real ones, use torch.profiler"
+            if device == NATIVE
+            else f"there is no model of {device}'s costs"
+        )
         raise click.UsageError(
             f"{flag} describes a simulated CUDA device, so it needs --device cuda ({why})."
         )

@@ -1,4 +1,4 @@
-"""CUDA's autocast, for tensors that are really on the CPU.
+"""A GPU's autocast, for tensors that are really on the CPU.
 
 Autocast works inside the dispatcher, where it also reaches the operators that make up a composite one. CUDA's
 kernels there ignore CPU tensors, and the CPU's have other rules. So CUDA's rules are registered under the key
@@ -48,6 +48,11 @@ def operators_listed_in(macro: str) -> tuple[str, ...]:
         raise UnsupportedTorchError(f"{macro} in {_HEADER}")
     entries = re.findall(r"\b_\((\w+)(?:, (\w+))?\)", definition[1])
     return tuple(f"{name}.{overload}" if overload else name for name, overload in entries)
+
+
+def has_mps_rule(operator: str) -> bool:
+    """Whether MPS's autocast has a rule for an aten operator. Every build of torch has these rules."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "AutocastMPS")
 
 
 def casts_registered(casts: Mapping[str, Cast]) -> AbstractContextManager[None]:

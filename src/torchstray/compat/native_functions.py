@@ -1,4 +1,4 @@
-"""Which operators have a CUDA kernel, and which of those check their arguments' devices.
+"""Which devices have a kernel for an operator, and which kernels of CUDA check their arguments' devices.
 
 The dispatcher of a CPU build knows neither. The declarations from which torch generates its kernels ship in
 every wheel, so they are read from there, and always match the installed version. A few regular expressions
@@ -11,6 +11,8 @@ from functools import cache
 from importlib.resources import files
 
 _CUDA_KERNEL = re.compile(r"^    (\w+, *)*CUDA *[,:]|^  (structured_delegate|ufunc_inner_loop):", re.M)
+_KEYS = re.compile(r"^    ([\w, ]+): ", re.M)
+_DELEGATE = re.compile(r"^  structured_delegate: (\S+)", re.M)
 _NO_CHECK = re.compile(r"^  device_check: NoCheck", re.M)
 _STRUCTURED = re.compile(r"^  (structured: True|structured_delegate:)", re.M)
 
@@ -28,6 +30,20 @@ def cuda_kernel(operator: str) -> CudaKernel | None:
     if not _CUDA_KERNEL.search(declaration):
         return None
     return CudaKernel(not _NO_CHECK.search(declaration), bool(_STRUCTURED.search(declaration)))
+
+
+def dispatch_keys(operator: str) -> set[str]:
+    """Such as "CPU", "MPS" and "CompositeExplicitAutograd", for an aten operator such as `add.Tensor`."""
+    declaration = _declarations().get(operator, "")
+    lists = _KEYS.findall(declaration.partition("\n  dispatch:")[2])
+    keys = {key.strip() for listed in lists for key in listed.split(",")}
+    if delegate := _DELEGATE.search(declaration):
+        keys |= dispatch_keys(delegate[1])
+    return keys
+
+
+def declared_operators() -> list[str]:
+    return list(_declarations())
 
 
 @cache

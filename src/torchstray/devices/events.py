@@ -67,6 +67,8 @@ class Cause(StrEnum):
     SECOND_DERIVATIVE = auto()
     PINNED = auto()
     COLLECTIVE = auto()
+    TYPE_NAME = auto()
+    """`Tensor.type` is given the name of a type that the device does not have."""
 
 
 @dataclass(frozen=True)

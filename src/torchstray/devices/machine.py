@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchstray.compat.backing import real_device
 from torchstray.compat.storage import disable_torch_function
+from torchstray.device_names import BACKENDS, how_to_simulate
 from torchstray.devices.backend import Backend, Function, Handler
 from torchstray.devices.cards import GpuSpec
 from torchstray.devices.errors import NotSimulatedError
@@ -126,16 +127,18 @@ class Machine:
         if device.type in ("cpu", "meta"):
             return tags.interned(device.type)
         if device.type != self.backend.name:
-            raise NotSimulatedError(
-                f"There is no {device.type} device: torchstray is simulating a machine with "
-                f"{self.backend.name}."
-            )
+            raise NotSimulatedError(self.absence_of(device.type))
         self.initialize()
         if device.index is None:
             return self.current
         if device.index >= len(self.devices):
             raise self.backend.missing_device(device)
         return self.devices[device.index]
+
+    def absence_of(self, kind: str) -> str:
+        """What to tell a program that asks for another kind of device."""
+        absence = f"There is no {kind} device: torchstray is simulating a machine with {self.backend.name}."
+        return f"{absence} {how_to_simulate(kind)}" if kind in BACKENDS else absence
 
     def is_accelerator(self, device: torch.device) -> bool:
         return device.type == self.backend.name

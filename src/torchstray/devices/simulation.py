@@ -12,7 +12,7 @@ from torchstray.compat.driver import forget_device_modules
 from torchstray.compat.function_modes import chosen_default_device, switched_on
 from torchstray.compat.late_patching import patched_on_import
 from torchstray.compat.patching import patched
-from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL, MOST_GPUS
+from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL, check_count
 from torchstray.devices import machine as machines
 from torchstray.devices.backend import backend_named
 from torchstray.devices.cards import CARDS, GpuSpec
@@ -49,8 +49,7 @@ class Simulation:
     ) -> None:
         if device not in BACKENDS:
             raise ValueError(f"Cannot simulate {device!r}. Choose from: {', '.join(BACKENDS)}.")
-        if type(gpus) is not int or not 1 <= gpus <= MOST_GPUS:
-            raise ValueError(f"gpus must be a whole number from 1 to {MOST_GPUS}, not {gpus!r}.")
+        check_count(device, gpus)
         self.device = device
         self.gpus = gpus
         self.card = card

@@ -13,7 +13,7 @@ from torchstray.diagnose.subprocesses import inherited
 
 
 class simulate:  # noqa: N801 - It is used like a function, as `torch.no_grad` is.
-    """Behave as if the machine had `gpus` accelerators of the kind `device`: "cuda" or "xla".
+    """Behave as if the machine had `gpus` accelerators of the kind `device`: "cuda", "mps" or "xla".
 
     Values are those of a CPU run. A mix of devices raises what the real device raises, with a note that names
     the cause. Leaving the block restores torch, and the same object can be entered again.

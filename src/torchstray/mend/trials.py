@@ -17,6 +17,7 @@ from torchstray.auditing.request import Request
 from torchstray.auditing.trial_run import UnusableModelError
 from torchstray.compat.backing import real_device
 from torchstray.compat.conversion import Convert, apply_to, conversion_of
+from torchstray.device_names import DEFAULT_DEVICE
 from torchstray.devices.simulation import Simulation, active
 from torchstray.diagnose.findings import first_line, format_location
 from torchstray.mend.constants import Constant, Provenance, constants_in, could_be_lengths, decide
@@ -48,7 +49,7 @@ def learn_from(model: nn.Module, inputs: Inputs) -> Iterator[str]:
 
 def _unmended(model: nn.Module, inputs: Inputs) -> Iterator[str]:
     simulation = active()
-    request = Request.checked(model, inputs, None, simulation.device if simulation else "cuda", None)
+    request = Request.checked(model, inputs, None, simulation.device if simulation else DEFAULT_DEVICE, None)
     try:
         report = report_on(replace(request, trains=False))
     except UnusableModelError as error:
@@ -86,7 +87,7 @@ class _Trials:
         left: set[Constant] = set()
         must_move: set[Constant] = set()
         outer = active()
-        kind, gpus = (outer.device, outer.gpus) if outer else ("cuda", 1)
+        kind, gpus = (outer.device, outer.gpus) if outer else (DEFAULT_DEVICE, 1)
         moves_lengths = True
         for _ in range(_MOST_TRIALS if self._as_given.provenance.used else 0):
             simulation = Simulation(kind, gpus=gpus)

@@ -46,6 +46,7 @@ class _Extension:
         """Switch the simulated device for the cells that follow.
 
         %torchstray cuda [--gpus N]   simulate CUDA
+        %torchstray mps               simulate an Apple GPU
         %torchstray xla               simulate XLA
         %torchstray off               use the machine's own devices
         %torchstray                   say which is in force

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from torchstray.compat.shutdown import join_threads, run_exit_handlers
 from torchstray.device_names import NATIVE, span_of
+from torchstray.devices.patches.hardware import missed_devices
 from torchstray.diagnose.findings import FindingSet, finding_at
 from torchstray.report.finding import Finding, Severity
 from torchstray.report.report import Report
@@ -199,11 +200,14 @@ class _FinalRun(_Run):
 
 
 def _unused_device(kind: str) -> Finding:
+    missed = next(iter(missed_devices()), None)
     return finding_at(
         None,
         rule=Rule.DEVICE_MISMATCH,
         severity=Severity.WARNING,
         message=f"the program never used the simulated {kind} device, so no move was checked",
-        detail="It may need an option that selects the device, or it may name the CPU outright.",
-        help=f'model.to("{kind}")',
+        detail=f"It looked for {missed}, and found none."
+        if missed
+        else "It may need an option that selects the device, or it may name the CPU outright.",
+        help=f"--device {missed}  # before the script's name" if missed else f'model.to("{kind}")',
     )

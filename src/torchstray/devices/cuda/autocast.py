@@ -1,90 +1,30 @@
-"""On the device, `torch.autocast("cuda")` gives CUDA's dtypes, and `torch.autocast("cpu")` does nothing."""
+"""Where CUDA's autocast differs from the lists that all backends start from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from torchstray.compat.autocast import (
-    Cast,
-    casting,
-    casts_registered,
-    operators_listed_in,
-    without_cpu_autocast,
-)
+from torchstray.compat.autocast import Cast
 from torchstray.compat.operators import RECURRENT_OVERLOADS
 from torchstray.compat.patching import Patch
-from torchstray.devices.backend import Function
+from torchstray.devices.autocast import autocast_patch, listed_casts, to_float32, to_lower
 from torchstray.devices.events import Cause, RefusedCall
 from torchstray.devices.machine import Machine
-from torchstray.devices.placement import place_of, tensors_in
-from torchstray.devices.replacing import around
-
-_NORMS = ("norm.Scalar", "norm.ScalarOpt_dim")
+from torchstray.devices.placement import place_of
 
 
 def patches() -> Iterator[Patch]:
-    yield around(
-        torch,
-        "set_autocast_enabled",
-        _set_enabled,
-        "Autocast is set up when it is first used.",
-        backend="cuda",
-    )
-
-
-def _set_enabled(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> None:
-    original(*args, **kwargs)
-    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-        with machine.lock:
-            if _autocast not in machine.wrappers:
-                machine.cleanup.enter_context(casts_registered(_casts(machine)))
-                machine.wrap_calls(_autocast)
-
-
-def _autocast(machine: Machine, device: torch.device, call: Callable[[], Any]) -> Any:
-    if torch.is_autocast_enabled("cpu"):
-        call = partial(without_cpu_autocast, call)
-    return casting(call) if torch.is_autocast_enabled("cuda") else call()
+    yield autocast_patch("cuda", _casts)
 
 
 def _casts(machine: Machine) -> dict[str, Cast]:
-    # Asking for a float32 result, as the second list does, is the same as giving float32 arguments.
-    full = (*operators_listed_in("AT_FORALL_FP32"), *operators_listed_in("AT_FORALL_FP32_SET_OPT_DTYPE"))
     return {
-        **dict.fromkeys(operators_listed_in("AT_FORALL_LOWER_PRECISION_FP"), _to_lower),
+        **listed_casts(machine),
         # cuDNN casts inside its recurrent kernel, which a CPU never reaches.
-        **dict.fromkeys(RECURRENT_OVERLOADS, _to_lower),
-        **dict.fromkeys((*full, *_NORMS), _to_float32),
-        **dict.fromkeys(operators_listed_in("AT_FORALL_PROMOTE"), partial(_to_widest, machine)),
+        **dict.fromkeys(RECURRENT_OVERLOADS, partial(to_lower, machine)),
+        **dict.fromkeys(("norm.Scalar", "norm.ScalarOpt_dim"), to_float32),
         "binary_cross_entropy": partial(_refuse_cross_entropy, machine),
     }
-
-
-def _to_lower(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    dtype = torch.get_autocast_dtype("cuda")
-    return tuple(_cast(value, dtype) for value in args)
-
-
-def _to_float32(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(_cast(value, torch.float32) for value in args)
-
-
-def _to_widest(machine: Machine, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """torch goes through the operands in order, and cannot rank float16 against bfloat16."""
-    lower = torch.get_autocast_dtype("cuda")
-    operands = [tensor for tensor in tensors_in(args) if _is_cast(tensor)]
-    other = next((tensor for tensor in operands if tensor.dtype is not lower), None)
-    if other is None:
-        return args
-    if other.dtype is not torch.float32:
-        error = RuntimeError("Unexpected floating ScalarType in at::autocast::prioritize")
-        device = place_of(other) or machine.current
-        reason = f"Autocast is set to {lower}, and does not choose between that and {other.dtype}."
-        machine.refuse_call(RefusedCall(error, Cause.DTYPE, "autocast", [other], device, reason))
-    return _to_float32(args)
 
 
 def _refuse_cross_entropy(machine: Machine, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -96,14 +36,4 @@ def _refuse_cross_entropy(machine: Machine, args: tuple[Any, ...]) -> tuple[Any,
     machine.refuse_call(
         RefusedCall(error, Cause.UNSAFE_TO_AUTOCAST, "binary_cross_entropy", args[:2], device)
     )
-    return _to_float32(args)
-
-
-def _is_cast(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype is not torch.float64
-
-
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(dtype) if _is_cast(value) else value
-    return [_cast(item, dtype) for item in value] if isinstance(value, list) else value
+    return to_float32(args)

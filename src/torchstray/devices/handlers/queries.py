@@ -1,6 +1,7 @@
 """Questions about a tensor: those whose answer is the simulated device, and those that ignore it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from torchstray.compat.backing import untyped_storage
 from torchstray.compat.function_modes import parse_to, tensor_properties
+from torchstray.device_names import BACKENDS
 from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import natively
 from torchstray.devices.events import Mismatch, Operand
@@ -59,8 +61,7 @@ def handlers() -> dict[Function, Handler]:
     return table | {
         properties["device"].__get__: _about_device(lambda device: device),
         properties["is_cpu"].__get__: _about_device(lambda device: device is CPU),
-        properties["is_cuda"].__get__: _about_device(lambda device: device.type == "cuda"),
-        properties["is_xla"].__get__: _about_device(lambda device: device.type == "xla"),
+        **{properties[f"is_{kind}"].__get__: _about_device(partial(_is_of, kind)) for kind in BACKENDS},
         Tensor.get_device: _about_device(_index),
         torch.get_device: _about_device(_index),
         properties["grad"].__get__: _get_grad,
@@ -86,6 +87,10 @@ def _locate(machine: Machine, tensor: Tensor) -> torch.device:
     except (KeyError, RuntimeError):
         return machine.locate(tensor)
     return device
+
+
+def _is_of(kind: str, device: torch.device) -> bool:
+    return device.type == kind
 
 
 def _index(device: torch.device) -> int:

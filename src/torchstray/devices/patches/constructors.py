@@ -11,6 +11,7 @@ from torchstray.compat import internals
 from torchstray.compat.function_modes import is_on
 from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
+from torchstray.device_names import BACKENDS
 from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
 from torchstray.devices.handlers.aliases import aliased
@@ -53,7 +54,7 @@ class _TensorType(type):
         return repr(cls.real)
 
     def _device_type(cls) -> str:
-        return "cuda" if cls.real.is_cuda else "cpu"
+        return _device_type_of(cls.real)
 
     def _construct(cls, machine: Machine, real: Function, /, *args: Any, **kwargs: Any) -> Tensor:
         device = machine.resolve(kwargs.pop("device", None) or cls._device_type())
@@ -88,11 +89,15 @@ def _tensor_types() -> Iterator[Patch]:
     for name, real in real_types.items():
         members = {
             "real": real,
-            "on_cpu": real_types[name.replace(".cuda", "")],
+            "on_cpu": real_types[name.replace(f".{_device_type_of(real)}", "")],
             "__module__": real.__module__,
         }
         # C++ knows a tensor type by its dotted name, so `x.type(stand_in)` also works after the simulation.
         yield Patch(sys.modules[real.__module__], real.__name__, _TensorType(name, (), members), _REASON)
+
+
+def _device_type_of(tensor_type: Any) -> str:
+    return next((kind for kind in BACKENDS if getattr(tensor_type, f"is_{kind}", False) is True), "cpu")
 
 
 def _place(machine: Machine, operation: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -141,9 +146,8 @@ def _make_wrapper(machine: Machine, original: Function, /, *args: Any, **kwargs:
 
 
 def _set_default_type(machine: Machine, original: Function, tensor_type: Any) -> None:
-    on_accelerator = getattr(tensor_type, "is_cuda", False) is True
+    on_accelerator = machine.resolve(_device_type_of(tensor_type)) is not CPU
     if on_accelerator:
-        machine.resolve("cuda")
         tensor_type = getattr(torch, tensor_type.__name__.rpartition(".")[2])
     original(tensor_type.real if isinstance(tensor_type, _TensorType) else tensor_type)
     machine.part(DefaultTensorType).on_accelerator = on_accelerator

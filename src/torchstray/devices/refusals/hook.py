@@ -75,7 +75,7 @@ class RefusalHook(OperatorHook):
             and getattr(func, "__name__", None) not in self._functions
         ):
             return False
-        return signature_of(func, args, kwargs) not in self._cleared
+        return signature_of(func, args, kwargs, self._machine.backend.name) not in self._cleared
 
     def wants_backward(self, roots: Sequence[Tensor]) -> bool:
         is_deterministic = is_deterministic_mode_on()
@@ -87,7 +87,7 @@ class RefusalHook(OperatorHook):
 
     def run_call(self, call: ProgramCall, proceed: Callable[[], Any]) -> Any:
         seen, first_node = self._seen, next_node_number()
-        signature = signature_of(call.func, call.args, call.kwargs)
+        signature = signature_of(call.func, call.args, call.kwargs, self._machine.backend.name)
         seen.is_concerned, seen.was_widened, seen.dtypes = False, False, set()
         seen.function = name_of(call.func).partition(".")[0]
         try:
@@ -130,10 +130,9 @@ class RefusalHook(OperatorHook):
             return None
         facts = facts_of(call.operator, call.args, call.kwargs)
         is_deterministic = is_deterministic_mode_on()
+        function = "" if call.in_backward else self._seen.function
         for rule in rules:
-            if rule.is_direct and (call.in_backward or not family.endswith(self._seen.function)):
-                continue
-            if rule.concerns(facts["dtypes"], is_deterministic):
+            if rule.holds_in(function, family) and rule.concerns(facts["dtypes"], is_deterministic):
                 self._seen.is_concerned |= rule.error is not None
                 if rule.holds_for(facts):
                     if rule.error is not None:
@@ -145,8 +144,10 @@ class RefusalHook(OperatorHook):
         error = rule.error_for(call.operator.name(), facts)
         if rule.cause is Cause.NONDETERMINISTIC and torch.is_deterministic_algorithms_warn_only_enabled():
             warnings.warn(_WARN_ONLY.format(str(error).partition(" does not have")[0]), stacklevel=1)
+        elif rule.warning:
+            warnings.warn(rule.warning.format(operator=call.operator.name()), stacklevel=1)
         else:
-            self._refuse(call, error, rule.cause)
+            self._refuse(call, error, rule.cause, reason=rule.reason)
 
     def _refuse(
         self,
@@ -154,6 +155,7 @@ class RefusalHook(OperatorHook):
         error: Exception,
         cause: Cause,
         overflowing: tuple[float, torch.dtype] | None = None,
+        reason: str = "",
     ) -> None:
         self._seen.is_concerned = True
         node: Any = running_node() if call.in_backward else None
@@ -163,6 +165,7 @@ class RefusalHook(OperatorHook):
             operation=family_of(call.operator),
             operands=call.inputs,
             device=call.device,
+            reason=reason,
             in_backward=call.in_backward,
             forward=None if node is None else node.metadata.get(_FORWARD),
             overflow=overflowing,

@@ -34,7 +34,7 @@ def _is_full_precision(value: Any) -> bool:
     return not isinstance(value, torch.dtype)
 
 
-def signature_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+def signature_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str) -> Hashable:
     """It has no sizes, so a loop has a few signatures however its batches vary."""
     return (
         func,
@@ -43,7 +43,7 @@ def signature_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> H
         *map(_part, kwargs.values()),
         torch.is_grad_enabled(),
         torch.get_deterministic_debug_mode(),
-        torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"),
+        torch.is_autocast_enabled(backend) and torch.get_autocast_dtype(backend),
     )
 
 

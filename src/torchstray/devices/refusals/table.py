@@ -34,6 +34,10 @@ class OperatorRule:
     error: str | None = None
     """Such as "RuntimeError: no kernel for {dtype} in {operator}". None if only the CPU lacks the kernel."""
     cause: Cause = Cause.DTYPE
+    reason: str = ""
+    """What the error does not say, as whole sentences."""
+    warning: str = ""
+    """If it is given, the device warns with it and runs the call on the CPU."""
     dtypes: tuple[str, ...] = ()
     """Each is a value of the fact `dtypes`. Empty for any."""
     when: Mapping[str, str | int | bool] = field(default_factory=dict)
@@ -43,8 +47,16 @@ class OperatorRule:
     is_direct: bool = False
     """Whether it holds only if the program calls the operator by its name. The CPU's own kernels may call it
     for a function that the device does in another way."""
+    callers: tuple[str, ...] = ()
+    """The names of the only functions in whose calls it holds. Empty for any."""
     nodes: tuple[str, ...] = ()
     """The names of the autograd nodes whose backward makes such a call."""
+
+    def holds_in(self, function: str, family: str) -> bool:
+        """`function` is the name that the program called, and is empty in a backward pass."""
+        if self.is_direct:
+            return function.removesuffix("_") == family.rpartition("::")[2]
+        return not self.callers or function in self.callers
 
     def concerns(self, dtypes: object, is_deterministic: bool) -> bool:
         return (is_deterministic or not self.is_deterministic) and (not self.dtypes or dtypes in self.dtypes)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstray.devices import machine as machines
-from torchstray.devices.own_generators import OwnGenerators, draw_from_own_generator
+from torchstray.devices.generators import OwnGenerators, draw_from_own_generator
 from torchstray.devices.xla.nested import map_tensors
 
 

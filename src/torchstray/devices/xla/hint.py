@@ -7,10 +7,11 @@ from typing import Any
 
 from torchstray.compat.imports import asked_first, is_being_imported
 from torchstray.compat.patching import Patch, patched
+from torchstray.device_names import how_to_simulate
 from torchstray.devices.machine import Machine
 
 _PACKAGE = "torch_xla"
-_HINT = 'To simulate XLA, pass `--device xla` or call `torchstray.simulate("xla")`.'
+_HINT = how_to_simulate("xla")
 
 
 class _Finder:

@@ -14,6 +14,7 @@ _EXPLAINERS: dict[Cause, Callable[[RefusalContext], Finding]] = {
     Cause.DTYPE: dtypes.blame_dtype,
     Cause.MIXED_DTYPES: dtypes.blame_mixed_dtypes,
     Cause.FLOAT64: dtypes.blame_float64,
+    Cause.TYPE_NAME: dtypes.blame_type_name,
     Cause.NO_KERNEL: kernels.blame_missing_kernel,
     Cause.ARGUMENT: kernels.blame_missing_kernel,
     Cause.ATTENTION_KERNEL: kernels.blame_attention_setting,

@@ -86,6 +86,16 @@ class RefusalContext:
         return False
 
     @property
+    def has_one_result(self) -> bool:
+        """Whether the user's expression gives a tensor. A layer drops the indices that its operator gives."""
+        if self.refused.results == 1:
+            return True
+        statement = statement_at(self.location)
+        is_unpacked = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Tuple)
+        name = remedies.called_name(self.node) if isinstance(self.node, ast.Call) else ""
+        return not is_unpacked and (not self.is_direct or name.endswith(("loss", "pool2d", "pool3d")))
+
+    @property
     def backend(self) -> str:
         return self.refused.device.type.upper()
 

@@ -24,7 +24,7 @@ def blame_dtype(context: RefusalContext) -> Finding:
         remedy = context.with_each(parts, "float()") or "x = x.float()  # for the operands of this operation"
         detail = "Compute this step in float32."
     elif dtype and not (dtype.is_floating_point or dtype.is_complex):
-        back = f"to({dtype})" if context.refused.results == 1 else ""
+        back = f"to({dtype})" if context.has_one_result else ""
         remedy = context.with_each(parts, "double()", back) or on_the_cpu(context)
         detail = "The CPU has a kernel for it. float64 holds whole numbers exactly up to 2**53."
     else:
@@ -59,6 +59,19 @@ def blame_float64(context: RefusalContext) -> Finding:
         f"{context.backend} has no float64",
         _in_float32(context) or "x = x.float()  # on the CPU, before it goes to the device",
         detail="NumPy's arrays are float64 by default, and so are the tensors that are made from them.",
+    )
+
+
+def blame_type_name(context: RefusalContext) -> Finding:
+    remedy = None
+    match context.node:
+        case ast.Call(ast.Attribute(tensor, "type"), [ast.Call(ast.Attribute(other, "type"), [])]) as call:
+            remedy = context.edited({call: remedies.then(tensor, f"type_as({ast.unparse(other)})")})
+    return context.finding(
+        Rule.UNSUPPORTED_OPERATION,
+        f"`type` does not take the name of a type of {context.backend}",
+        remedy or "x.to(other.device, other.dtype)  # in place of x.type(other.type())",
+        detail="Only the CPU and CUDA have types such as `torch.FloatTensor`.",
     )
 
 

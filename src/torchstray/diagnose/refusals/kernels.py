@@ -34,7 +34,7 @@ def on_the_cpu(context: RefusalContext) -> str:
     if isinstance(call, ast.Call) and remedies.called_name(call).endswith("_"):
         copy = ast.unparse(call).replace(ast.unparse(parts[0]), remedies.then(parts[0], "cpu()"), 1)
         return str(context.edited({call: remedies.then(parts[0], f"copy_({copy})")}))
-    if context.refused.results == 1:
+    if context.has_one_result:
         return str(context.with_each(parts, "cpu()", back))
     return f"{context.with_each(parts, 'cpu()')}  # then .{back} on each result that goes back"
 
