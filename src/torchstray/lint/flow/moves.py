@@ -1,5 +1,6 @@
 """Moves and casts, by a method or by a factory's options."""
 
+import ast
 from dataclasses import replace
 
 from torchstray.lint.files.source import Positioned
@@ -80,7 +81,15 @@ def destination(name: str, arguments: Arguments) -> Value | None:
         return UNKNOWN if arguments.open else None
     if type(target) is Symbol:
         return Device(name="cuda") if "cuda" in target.dotted else None
-    return None if target is Plain.DTYPE or is_none(target) else target
+    return None if target is Plain.DTYPE or is_none(target) or _is_only_a_dtype(arguments.node) else target
+
+
+def _is_only_a_dtype(call: ast.Call | None) -> bool:
+    """`to(config.torch_dtype)` and `to(torch.get_default_dtype())` cast, and do not move."""
+    if call is None or len(call.args) != 1 or call.keywords:
+        return False
+    given = call.args[0].func if isinstance(call.args[0], ast.Call) else call.args[0]
+    return getattr(given, "attr", getattr(given, "id", "")).endswith("dtype")
 
 
 def _sent(data: Data, target: Value, frame: Frame, node: Positioned | None) -> Data:

@@ -20,7 +20,7 @@ _INDICES = frozenset({"arange", "randperm"})
 
 def check(context: RuleContext) -> Iterator[Diagnostic]:
     kept = _uses_through_attributes(context)
-    returns: set[Site] = set()
+    reported: set[Site] = set()
     for factory in context.trace.factories.values():
         uses = [use for use in factory.uses if _counts(use, factory, context.trace)]
         uses += [] if factory.empty else kept.get(factory, [])
@@ -30,10 +30,11 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         harm = harm_of(uses)
         if harm.severity is Severity.NOTE or any(use.kind is UseKind.DROPPED for use in factory.uses):
             continue
-        if harm.site and isinstance(harm.site.node, ast.Return):
-            if harm.site in returns:
-                continue  # One result on the CPU is one finding, however many calls went into it.
-            returns.add(harm.site)
+        fix = attempt(on_model_device, factory, uses)
+        if harm.site and (isinstance(harm.site.node, ast.Return) or fix is None):
+            if harm.site in reported:
+                continue  # One value on the CPU is one finding, however many calls went into it.
+            reported.add(harm.site)
         yield diagnose(
             Rule.DEFAULT_DEVICE_TENSOR,
             harm.severity,
@@ -42,7 +43,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             help=remedies.with_device(factory.node, f"{nearest}.device"),
             used_at=harm.site,
             is_guess=harm.is_guess,
-            fix=attempt(on_model_device, factory, uses),
+            fix=fix,
         )
 
 

@@ -9,7 +9,7 @@ from torchstray.lint.fixes.wrapping import wrap_containers, wrap_item
 from torchstray.lint.flow.contents import family
 from torchstray.lint.flow.hierarchy import has_state
 from torchstray.lint.flow.trace import Trace
-from torchstray.lint.flow.values import Container, Layer, is_none
+from torchstray.lint.flow.values import Container, Instance, Layer, is_none
 from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.safety.verdict import Unsafe
@@ -48,10 +48,17 @@ def _harm(stray: StaticStray, trace: Trace) -> Harm | None:
     if carried and all(map(_is_trained_by_hand, layers)):
         return GUESSED.at(site)
     if stray.slot.instance is not stray.instance:
-        return (GUESSED if carried or True not in states else LIKELY).at(site)  # A helper may manage it.
+        is_managed = carried or True not in states or _helper_has_a_device(stray)
+        return (GUESSED if is_managed else LIKELY).at(site)
     if not (switched or True in states or all(layer.site for layer in layers)):
         return GUESSED.at(site)
     return (PROVED if site and True in states and not frozen else LIKELY).at(site)
+
+
+def _helper_has_a_device(stray: StaticStray) -> bool:
+    """Whether the object that keeps the layer, such as a pipeline, is told where to put it."""
+    helper = stray.store.value
+    return type(helper) is Instance and "device" in helper.slots
 
 
 def _is_trained_by_hand(layer: Layer) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchstray.lint.classes import resolve_expression
 from torchstray.lint.project import File
 from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.verdict import NotShownError
@@ -205,20 +206,23 @@ def _through_the_module(code: Codebase, name: str, module: str) -> Iterator[ast.
     imports = rf"\bimport\s+(?:\([^)]*|.*)\b{module}\b"
     for importer in code.load([*{*code.search(module, imports), *code.search(f"{module}.{name}")}], module):
         mentions = code.mentions(module, importer)
-        uses: list[ast.AST] = [
-            node for node in mentions if isinstance(node, ast.Attribute) and _is_path(code, node)
-        ]
+        uses: list[ast.expr] = [node for node in mentions if isinstance(node, ast.Attribute)]
         for alias in mentions:
             if isinstance(alias, ast.alias) and module == alias.name.split(".")[-1 if alias.asname else 0]:
                 uses += reads_of(code, alias.asname or module, alias)
         for use in uses:
             parent = code.parent(use)
-            if isinstance(use, ast.Name) and not _is_path(code, use):
+            if not _is_path(code, use) or _is_part_of_torch(importer, use):
                 continue
             if not isinstance(parent, ast.Attribute) or parent.attr == "__dict__":
                 raise code.doubt(parent, f"may look `{name}` up by its name")
             if parent.attr == name:
                 yield parent
+
+
+def _is_part_of_torch(file: File, node: ast.expr) -> bool:
+    found = resolve_expression(file, node)
+    return isinstance(found, str) and found.startswith(("torch.", "torchvision."))
 
 
 def _is_path(code: Codebase, node: ast.expr) -> bool:
