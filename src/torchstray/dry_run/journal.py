@@ -53,9 +53,12 @@ class Failure:
 
 
 class Reached(Enum):
+    TRAINING = auto()
     EVALUATION = auto()
     SAVE = auto()
     LOAD = auto()
+    LIBRARY_SEARCH = auto()
+    """A library looked for the last checkpoint, because the program asked to resume from it."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ def merged(
         EarlyBranch(_in_cell(each.location), each.title): None for one in launches for each in one.forced
     }
     summary = DryRun(
+        trained=Reached.TRAINING in first.reached,
         evaluated=any(Reached.EVALUATION in each.reached for each in launches),
         saved=Reached.SAVE in first.reached or any(each.path.suffix in _WEIGHTS for each in changes),
         resumed_from=str(resumed_from) if second else None,
@@ -79,8 +80,11 @@ def _run_by_neither(first: Sequence[Block], second: Sequence[Block]) -> tuple[Bl
 
 
 def _cut_loops(cuts: Sequence[Cut]) -> tuple[CutLoop, ...]:
-    """One for each loop in the source: the execution in which most iterations ran."""
-    longest = {cut.location: cut for cut in sorted(cuts, key=lambda cut: (cut.ran, cut.is_over))}
+    """One for each loop in the source: its longest execution."""
+    longest = {
+        (cut.location, cut.title): cut
+        for cut in sorted(cuts, key=lambda cut: (cut.total or 0, cut.ran, cut.is_over))
+    }
     loops = (CutLoop(_in_cell(cut.location), cut.title, cut.ran, cut.total) for cut in longest.values())
     return tuple(
         sorted(loops, key=lambda each: (each.location.file, each.location.cell or 0, each.location.line))

@@ -7,7 +7,7 @@ from torchstray.dry_run.journal import Reached
 from torchstray.overlay import Search
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
-_LIBRARIES_THAT_RESUME = ("trainer_utils.py", "checkpoint_connector.py", "checkpoint.py")
+_LIBRARIES_THAT_RESUME = ("trainer_utils.py", "checkpoint.py")
 """Other libraries look only to avoid a name that is taken."""
 _CHECKPOINTS = {".safetensors", ".ckpt", ".pkl", ".pickle", ".npz", ".distcp"}
 """Those that `torch.save` need not have written."""
@@ -18,7 +18,8 @@ def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached
     """Where the program looked for a checkpoint, found none, and later wrote one."""
     for search in searches:
         file, suffixes = Path(search.file), {path.suffix for path in search.written}
-        if not _LIBRARY_FOLDERS.isdisjoint(file.parts) and file.name not in _LIBRARIES_THAT_RESUME:
+        may_resume = file.name in _LIBRARIES_THAT_RESUME or Reached.LIBRARY_SEARCH in reached
+        if not (may_resume or _LIBRARY_FOLDERS.isdisjoint(file.parts)):
             continue
         if suffixes & _CHECKPOINTS or (Reached.SAVE in reached and suffixes - _NO_CHECKPOINTS):
             return search.path

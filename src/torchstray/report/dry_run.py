@@ -35,8 +35,9 @@ class FileChange:
 
 @dataclass(frozen=True, kw_only=True)
 class DryRun:
+    trained: bool
     evaluated: bool
-    """Whether a model was called in `eval` mode without gradients, after some training."""
+    """Whether a model was called without gradients, after some training."""
     saved: bool
     resumed_from: str | None
     loops: tuple[CutLoop, ...]
@@ -69,11 +70,22 @@ def sections(dry_run: DryRun | None, sources: Sources) -> Iterator[Section]:
 
 def _reached(dry_run: DryRun, sources: Sources) -> str:
     resume = f"a resume from {sources.name(dry_run.resumed_from)}" if dry_run.resumed_from else "a resume"
-    parts = {"evaluation": dry_run.evaluated, "saving": dry_run.saved, resume: bool(dry_run.resumed_from)}
+    parts = {
+        "training": dry_run.trained,
+        "evaluation": dry_run.evaluated,
+        "saving": dry_run.saved,
+        resume: bool(dry_run.resumed_from),
+    }
     reached = ", ".join(part for part, was in parts.items() if was)
     missing = ", ".join(part for part, was in parts.items() if not was)
     return " ".join(
-        filter(None, [reached and f"{reached[0].upper()}{reached[1:]}.", missing and f"Not seen: {missing}."])
+        filter(
+            None,
+            [
+                f"{reached[:1].upper()}{reached[1:]}." if reached else "Nothing.",
+                missing and f"Not seen: {missing}.",
+            ],
+        )
     )
 
 

@@ -80,9 +80,11 @@ class Comparison:
         now = track.predict(after)
         for value in self._values_to_meet(side, now, is_rising=track.rate > 0):
             iteration = math.ceil(track.iteration_at(value))
-            if self.site.operator in _ORDERINGS:
-                iteration += self._with(side, track.predict(iteration)) == self._with(side, now)
-            if iteration > after:
+            candidates = (iteration, iteration + 1) if self.site.operator in _ORDERINGS else ()
+            turned = (
+                each for each in candidates if self._with(side, track.predict(each)) != self._with(side, now)
+            )
+            if (iteration := next(turned, after if candidates else iteration)) > after:
                 yield iteration
 
     def _with(self, side: int, value: float) -> bool:

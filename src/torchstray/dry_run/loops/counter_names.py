@@ -62,8 +62,7 @@ class CounterNames:
                 return CounterKind.SIZE
             case ast.Call(ast.Name(name) | ast.Attribute(_, name), []) if name in _CLOCKS:
                 return CounterKind.PATIENCE
-        if (name := _name_of(node)) is None:
-            return None
+        name = _name_of(node) or ""
         owner = self._owner_of(name) if isinstance(node, ast.Name) else self._top
         return owner._kinds.get(name) or (CounterKind.PROGRESS if _PROGRESS.search(name) else None)
 

@@ -7,15 +7,15 @@ from typing import Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from torchstray.analysis.stack import user_location
 from torchstray.compat import data_loading
 from torchstray.compat.patching import Patch
+from torchstray.dry_run.loops.iterations import site_of_call
 from torchstray.dry_run.loops.samplers import Batches
 from torchstray.dry_run.loops.short_loop import Context, ShortLoop
-from torchstray.dry_run.loops.sites import LoopSite
 from torchstray.dry_run.loops.sources import Source, length_of
 
 _MOST_WORKERS = 2
+_OWN_TITLE = "a pass over a DataLoader"
 _SOURCE = "_torchstray_source"
 
 
@@ -71,10 +71,10 @@ class LoaderSource(Source):
         loop = self._loop_to_lead()
         if loop is not None:
             loop.finish_iteration()
-        if loops := self._context.activity.thread.loops:
-            (loop or loops[-1]).note_source(self, is_loader=True)
+        self._tell_loops(loop)
         try:
-            batch = self._fetch(fetch)
+            with self._context.clock.loading():
+                batch = self._fetch(fetch)
             if loop is not None and not loop.begin_iteration():
                 raise StopIteration
         except BaseException:
@@ -85,6 +85,18 @@ class LoaderSource(Source):
     def close(self) -> None:
         if self._own_loop is not None:
             self._own_loop.end()
+
+    def _tell_loops(self, own: ShortLoop | None) -> None:
+        loops = self._context.activity.thread.loops
+        if (taker := own or (loops[-1] if loops else None)) is None:
+            return
+        taker.workload.has_loader = True
+        if taker.is_fetching:
+            taker.feeds.has_loader = True
+            taker.feeds.note(self)
+        else:
+            for loop in loops:
+                loop.feeds.note_in_body(self)
 
     def _fetch(self, fetch: Callable[[], Any]) -> Any:
         wanted = self.wanted()
@@ -113,15 +125,8 @@ class LoaderSource(Source):
             self.close()
             return None
         if own is None:
-            place = user_location()
-            file, line = (place.file, place.line) if place else ("", 0)
-            self._own_loop = ShortLoop(
-                self._context, LoopSite(file, line, _OWN_TITLE, self._context.whole.include(file, [line]))
-            )
+            self._own_loop = ShortLoop(self._context, site_of_call(self._context, _OWN_TITLE))
         return self._own_loop
-
-
-_OWN_TITLE = "a pass over a DataLoader"
 
 
 def _batches_in(loader: DataLoader[Any]) -> int | None:

@@ -44,14 +44,21 @@ _PATIENCE = {
     Work.WAITING: Patience(10.0, 3.0),
 }
 _AFTER_A_CUT = Patience(0.2, 0.1)
-AFTER_A_FAILURE = Patience(1.5 * SECONDS_FOR_A_WHOLE_LOOP, 5.0)
-"""For a loop whose cut may have caused an exception in an earlier launch."""
+_AFTER_A_FAILURE = Patience(1.5 * SECONDS_FOR_A_WHOLE_LOOP, 5.0)
+_SECONDS_FOR_TWO_STEPS = 6.0
 
-SECONDS_FOR_TWO_STEPS = 6.0
-"""How long to wait for accumulated gradients to be applied twice, which shows the job's true memory."""
 ITERATIONS_FOR_A_LEAK = 6
+MOST_ACCUMULATED = 128
+"""How many batches may make up one optimizer step."""
 
 
-def patience_for(work: Work, *, was_cut: bool) -> Patience:
-    """`was_cut` says that an earlier execution of the same loop was."""
+def patience_for(work: Work, *, was_cut: bool, is_suspected: bool) -> Patience:
+    """`was_cut` is about an earlier execution of the loop, and `is_suspected` about an earlier launch."""
+    if is_suspected:
+        return _AFTER_A_FAILURE
     return _AFTER_A_CUT if was_cut else _PATIENCE[work]
+
+
+def waits_for_steps(seconds: float, iterations: int) -> bool:
+    """Two optimizer steps show the job's true memory, and how fast its step counter moves."""
+    return seconds < _SECONDS_FOR_TWO_STEPS and iterations <= 2 * MOST_ACCUMULATED

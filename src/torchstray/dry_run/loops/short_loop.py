@@ -1,9 +1,6 @@
 """One execution of a loop: it counts iterations, decides on the cut, and makes its sources skip."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import monotonic
-from typing import NamedTuple
 
 from torchstray.analysis.stack import Phase, current_phase
 from torchstray.devices.events import Loop
@@ -12,18 +9,25 @@ from torchstray.diagnose.containment import contained
 from torchstray.dry_run.job import Plan
 from torchstray.dry_run.journal import Cut, Journal
 from torchstray.dry_run.loops import patience
-from torchstray.dry_run.loops.activity import Activity
+from torchstray.dry_run.loops.activity import Activity, Workload
+from torchstray.dry_run.loops.clock import Clock
 from torchstray.dry_run.loops.comparisons import Comparison
 from torchstray.dry_run.loops.counters import Counter, Track
+from torchstray.dry_run.loops.feeds import Feeds
 from torchstray.dry_run.loops.patience import Work
-from torchstray.dry_run.loops.sites import CounterKind, LoopSite
+from torchstray.dry_run.loops.sites import LoopSite
 from torchstray.dry_run.loops.sources import Route, Source
-from torchstray.dry_run.loops.stops import TurningPoints, choose_stops, length_by, turning_points
+from torchstray.dry_run.loops.stops import (
+    TurningPoints,
+    choose_stops,
+    length_by,
+    turning_points,
+    with_new_thresholds,
+)
 from torchstray.dry_run.loops.whole import WholeLoops
 
 _IDLE_STRIDE = 64
 """A loop that has done no work is looked at only so often."""
-_MOST_ACCUMULATED = 128
 _MOST_ROUTES = 2
 
 
@@ -36,45 +40,36 @@ class Context:
     journal: Journal
     activity: Activity
     whole: WholeLoops
+    clock: Clock = field(default_factory=Clock)
     comparisons: list[Comparison] = field(default_factory=list)
-    cut_sites: set[LoopSite] = field(default_factory=set)
+    steps_before_cut: dict[LoopSite, int] = field(default_factory=dict)
+    """For each loop that has been cut: how many optimizer steps it had taken, the first time."""
 
-
-class _Feed(NamedTuple):
-    """How a source feeds a loop."""
-
-    base: int
-    """Its position when the loop began."""
-    ahead: int = 0
-    """How many items something between the two has fetched in advance."""
+    def note_source(self, source: Source) -> None:
+        """Called before `source` gives its first item."""
+        if loops := self.activity.thread.loops:
+            loops[-1].feeds.note(source)
 
 
 class ShortLoop:
     """For each iteration call `finish_iteration`, get the item, and call `begin_iteration`."""
 
-    def __init__(
-        self, context: Context, site: LoopSite, length: Callable[[], int | None] = lambda: None
-    ) -> None:
-        """`length` is asked only if no source knows how many iterations there are."""
+    def __init__(self, context: Context, site: LoopSite, iterable: object = None) -> None:
+        """`iterable` is asked for its length if no source knows it."""
         self.site = site
         self.index = -1
         """The number that the running iteration has in the real job."""
-        self.ran = self.steps = 0
-        self.is_late = self.is_fetching = self.is_over = self.repeats_calls = False
-        self.calls_at_start = self.calls_at_iteration = context.activity.calls
+        self.ran = 0
+        self.is_late = self.is_fetching = False
+        self.workload = Workload(context.activity.calls, context.activity.calls, context.machine.operations)
+        self.feeds = Feeds(iterable)
         self.tracks: dict[Counter, Track] = {}
-        self._context, self._length = context, length
-        self._event = Loop(site.location, None)
-        self._feeds: dict[Source, _Feed] = {}
-        self._loaders: dict[Source, int] = {}
-        """Those that the body takes batches from, with their positions as this iteration began to."""
+        self._context = context
+        self._event: Loop | None = None
         self._route: Route | None = None
-        self._routes = self._trained = 0
-        self._trained_in = -1
-        self._has_loader = self._was_reported = False
+        self._routes = 0
         self._work: Work | None = None
-        self._operations = context.machine.operations
-        self._start = self._second_start = monotonic()
+        self._start = self._second_start = context.clock.now()
         self._seconds_each = 0.0
         context.activity.thread.loops.append(self)
 
@@ -85,41 +80,31 @@ class ShortLoop:
     @property
     def is_busy(self) -> bool:
         """Whether it has trained, loaded a batch or called a model."""
-        return self._has_loader or bool(self._trained) or self._context.activity.calls > self.calls_at_start
-
-    def note_training(self) -> None:
-        self._trained += self._trained_in != self.index
-        self._trained_in = self.index
-
-    def note_source(self, source: Source, *, is_loader: bool = False) -> None:
-        """Called before `source` gives an item, while this is the innermost loop."""
-        self._has_loader |= is_loader
-        if not self.is_fetching:
-            if is_loader:
-                self._loaders.setdefault(source, source.position)
-        elif not self.ran:
-            self._feeds.setdefault(source, _Feed(source.position))
+        work = self.workload
+        return (
+            work.has_loader or work.latest_training >= 0 or self._context.activity.calls > work.calls_at_start
+        )
 
     def finish_iteration(self) -> None:
         self.is_fetching = True
-        is_busy = self.is_busy
-        if self.ran and (is_busy or not self.ran % _IDLE_STRIDE):
+        if self.ran and ((is_busy := self.is_busy) or not self.ran % _IDLE_STRIDE):
             with contained("shortening a loop"):
                 if is_busy:
-                    self._report_iteration()
+                    self._context.machine.report_iteration(self._reported())
                 if self._route is None and self.ran > 1 and self._is_time_to_cut():
                     self._cut()
-                self._lead_loaders()
+                elif self._route and self.is_late:
+                    self._add_stops(self._route)
+                following = self._route.at_or_after(self.index + 1) if self._route else self.index + 1
+                self.feeds.lead_loaders(skipped=following - self.index - 1)
         if self.ran == 1:
-            self._second_start = monotonic()
+            self._second_start = self._context.clock.now()
 
     def begin_iteration(self) -> bool:
         """False if the loop must be left, although it has more items."""
         self.is_fetching = False
         if not self.ran:
-            self._feeds = {
-                each: _Feed(base, each.position - base - 1) for each, (base, _) in self._feeds.items()
-            }
+            self.feeds.close_list()
         if (route := self._route) is None:
             self.index += 1
         else:
@@ -128,134 +113,101 @@ class ShortLoop:
             if self.index > route.stops[-1] and not self._goes_on():
                 return False
         self.ran += 1
-        self.calls_at_iteration = self._context.activity.calls
+        self.workload.calls_at_iteration = self._context.activity.calls
         return True
 
     def end(self) -> None:
-        if self.is_over:
-            return
-        self.is_over = True
         loops = self._context.activity.thread.loops
-        if self in loops:
-            loops.remove(self)
-        if self._was_reported:
+        if self not in loops:
+            return
+        loops.remove(self)
+        if event := self._event:
+            if event.total and self._route and self.is_late and not self.is_fetching:  # It was left early.
+                event.total = self.index + (self._context.activity.calls > self.workload.calls_at_iteration)
             with contained("shortening a loop"):
-                self._event.total = self._event.total or (None if self._routes else self._total())
-                self._context.machine.report_loop_end(self._event)
-        if self._routes:
-            self._record()
-        self._feeds, self._loaders = {}, {}  # A DataLoader's workers live as long as its source.
+                self._context.machine.report_loop_end(event)
+        if self._route:
+            self._record(is_over=True)
 
-    def _report_iteration(self) -> None:
-        if not self._was_reported:
-            self._event.total = self._total()
-        self._was_reported = True
-        self._context.machine.report_iteration(self._event)
+    def _reported(self) -> Loop:
+        self._event = self._event or Loop(self.site.location, self.feeds.total(self.index))
+        return self._event
 
     def _is_time_to_cut(self) -> bool:
-        plan, total = self._context.plan, self._total()
+        total = self.feeds.total(self.index)
         if self.site.is_whole or (total is not None and total - self.index <= 2):
             return False
-        seconds = monotonic() - self._start
-        self._seconds_each = (monotonic() - self._second_start) / (self.ran - 1)
         if (work := self._kind_of_work()) is None:
             return False
-        was_cut = self.site in self._context.cut_sites
-        allowed = patience.patience_for(work, was_cut=was_cut)
-        if self.site.location in plan.patient_loops:
-            allowed = patience.AFTER_A_FAILURE
-        self._work = work
-        if not allowed.is_spent(
-            seconds, None if total is None else self._seconds_each * (total - self.index - 1)
-        ):
+        now, steps_before = self._context.clock.now(), self._context.steps_before_cut.get(self.site)
+        self._work, self._seconds_each = work, (now - self._second_start) / (self.ran - 1)
+        is_suspected = self.site.location in self._context.plan.patient_loops
+        allowed = patience.patience_for(work, was_cut=steps_before is not None, is_suspected=is_suspected)
+        if not allowed.is_spent(now - self._start, total and self._seconds_each * (total - self.index - 1)):
             return False
-        if self._event.wants_more and self.ran < patience.ITERATIONS_FOR_A_LEAK:
+        if self._reported().wants_more and self.ran < patience.ITERATIONS_FOR_A_LEAK:
             return False
-        may_accumulate = (
-            work is Work.TRAINING and self.steps < 2 and (total is None or total > _MOST_ACCUMULATED)
-        )
-        return (
-            was_cut
-            or not may_accumulate
-            or seconds > patience.SECONDS_FOR_TWO_STEPS
-            or self.ran > 2 * _MOST_ACCUMULATED
-        )
+        is_worth_waiting = self._is_accumulating() and (steps_before is None or steps_before > 1)
+        return not (is_worth_waiting and patience.waits_for_steps(now - self._start, self.ran))
+
+    def _is_accumulating(self) -> bool:
+        """Whether its steps are yet to come. Those for a loop over micro-batches come after it."""
+        total = self.feeds.total(self.index)
+        is_long = total is None or total > patience.MOST_ACCUMULATED or self.feeds.has_loader
+        return self._work is Work.TRAINING and self.workload.steps < 2 and is_long
 
     def _kind_of_work(self) -> Work | None:
-        if self._trained:
-            return Work.TRAINING if self._trained > 1 else None
-        if self.repeats_calls:
+        workload = self.workload
+        if workload.training_iterations > 1:
+            return Work.TRAINING
+        if workload.repeats_calls:
             if self._work in (Work.INFERENCE, Work.INSIDE_MODEL):
                 return self._work
             return Work.INSIDE_MODEL if current_phase() is Phase.FORWARD else Work.INFERENCE
-        if self._has_loader:
+        if workload.has_loader:
             return Work.LOADING
-        if self._context.machine.operations - self._operations >= self.ran:
+        if self._context.machine.operations - workload.operations_at_start >= self.ran:
             return Work.ARITHMETIC
-        counts_steps = any(counter.kind is CounterKind.PROGRESS for counter in self.tracks)
-        return Work.WAITING if counts_steps and self._turning_points().thresholds else None
-
-    def _steady_feeds(self) -> dict[Source, _Feed]:
-        """The sources that have given one item for each iteration."""
-        taken = self.index + 1
-        return {each: feed for each, feed in self._feeds.items() if each.position == sum(feed) + taken}
-
-    def _total(self) -> int | None:
-        totals = [
-            each.total - feed.base for each, feed in self._steady_feeds().items() if each.total is not None
-        ]
-        if totals := [total for total in totals if total > self.index]:
-            return min(totals)
-        if self.ran == 1 or not self._was_reported:
-            return self._length()
-        return self._event.total if (self._event.total or 0) > self.index else None
+        is_waiting = (
+            "step" in self.site.title or "frame" in self.site.title or self.site.title == "while True"
+        )
+        return Work.WAITING if is_waiting and self._turning_points().thresholds else None
 
     def _turning_points(self) -> TurningPoints:
         return turning_points(self._context.comparisons, self.tracks, self.index)
 
     def _cut(self) -> None:
-        feeds, points, total = self._steady_feeds(), self._turning_points(), self._total()
-        start = self.index + 1 + max((feed.ahead for feed in feeds.values()), default=0)
-        needs_two = bool(self._loaders) or (
-            self._work is Work.TRAINING
-            and not self.steps
-            and (total or _MOST_ACCUMULATED) >= _MOST_ACCUMULATED
-        )
+        points, total = self._turning_points(), self.feeds.total(self.index)
+        start = self.index + 1 + self.feeds.fetched_ahead(self.index)
+        # A loader that the body reads may have a batch ready in advance, so its last comes one later.
+        needs_two = self.feeds.has_loader_in_body or (self._is_accumulating() and not self.workload.steps)
         self._route = Route(start, choose_stops(points, start, total, fewest=1 + needs_two))
         self._routes += 1
-        for source, feed in feeds.items():
-            source.follow(self._route, feed.base)
-        self._event.total, self._event.is_cut = length_by(points, total), True
-        self._context.cut_sites.add(self.site)
-        self._record()
+        self.feeds.follow(self._route, self.index)
+        event = self._reported()
+        event.total, event.is_cut = length_by(points, total), True
+        self._context.steps_before_cut.setdefault(self.site, self.workload.steps)
+        self._record(is_over=False)
+
+    def _add_stops(self, route: Route) -> None:
+        fetched = self.index
+        for _ in range(self.feeds.fetched_ahead(self.index)):
+            fetched = route.at_or_after(fetched + 1)
+        route.stops = with_new_thresholds(route.stops, self._turning_points(), fetched)
 
     def _goes_on(self) -> bool:
         """The last stop was not the end: the loop is over an endless stream, or one that starts again."""
-        self._event.total = self._event.total if self._event.total != self.index else None
-        if self._routes < _MOST_ROUTES and (self._total() or self._turning_points().exits):
+        total, event = self.feeds.total(self.index), self._reported()
+        is_sourced = total is not None and total > self.index + 1
+        if self._routes < _MOST_ROUTES and (is_sourced or self._turning_points().exits):
             self._cut()
             return True
+        if event.total == self.index and not self.feeds.is_length(event.total):
+            event.total = None
+        self.is_fetching = True
         return False
 
-    def _lead_loaders(self) -> None:
-        """A loader that the body takes batches from skips as many as the skipped iterations would take."""
-        if self._route and (skipped := self._route.at_or_after(self.index + 1) - self.index - 1):
-            for source, position in self._loaders.items():
-                if source.total:
-                    wanted = min(source.position + (source.position - position) * skipped, source.total - 1)
-                    source.follow(Route(source.position, (wanted,)), 0)
-        self._loaders = {}
-
-    def _record(self) -> None:
-        site, total = self.site, self._event.total
-        self._context.journal.add(
-            Cut(
-                site.location,
-                site.title,
-                self._work is Work.TRAINING,
-                self.ran,
-                total,
-                self._seconds_each,
-                self.is_over,
-            )
-        )
+    def _record(self, *, is_over: bool) -> None:
+        site, total, is_training = self.site, self._reported().total, self._work is Work.TRAINING
+        cut = Cut(site.location, site.title, is_training, self.ran, total, self._seconds_each, is_over)
+        self._context.journal.add(cut)

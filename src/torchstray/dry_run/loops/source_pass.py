@@ -8,7 +8,6 @@ while step < steps:                     for () in R.repeat(site):
 """
 
 import ast
-import textwrap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -50,11 +49,11 @@ class LoopPass:
 
     def rewrite(self, tree: ast.Module, file: str) -> None:
         with contained("rewriting loops"):
-            if not is_installed(file):
+            if not functions_to_rewrite(file):
                 _Rewriter(tree, file, self._whole).visit(tree)
                 return
-            owners = (tree, *(each for each in tree.body if isinstance(each, ast.ClassDef)))
-            functions = (node for owner in owners for node in owner.body if isinstance(node, ast.FunctionDef))
+            bodies = (tree.body, *(each.body for each in tree.body if isinstance(each, ast.ClassDef)))
+            functions = (node for body in bodies for node in body if isinstance(node, ast.FunctionDef))
             wanted = ast.Module([each for each in functions if each.name in functions_to_rewrite(file)], [])
             _Rewriter(wanted, file, self._whole).visit(wanted)
 
@@ -82,7 +81,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        site = self._site(node, f"for {ast.unparse(node.target).strip('()')} in {ast.unparse(node.iter)}")
+        site = self._site(node, ast.unparse(ast.For(node.target, node.iter, [], [], lineno=0)).rstrip(":"))
         may_work = _has_call(node.body)
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         if _yields(node.body):
@@ -215,7 +214,7 @@ def _constant(site: tuple[Any, ...]) -> ast.expr:
 
 
 def _shortened(title: str) -> str:
-    return textwrap.shorten(title, _LONGEST_TITLE, placeholder=" ...")
+    return title if len(title) <= _LONGEST_TITLE else f"{title[:_LONGEST_TITLE]} ..."
 
 
 def _has_constant(node: ast.Compare) -> bool:

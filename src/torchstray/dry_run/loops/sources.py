@@ -16,7 +16,7 @@ Notify = Callable[["Source"], None]
 _CHEAP_TO_SKIP = (list, tuple, Tensor, *(type(each) for each in (iter(range(0)), iter([]), reversed([]))))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Route:
     """The iterations of a cut loop: all before `start`, and from there only the `stops`."""
 
@@ -110,13 +110,13 @@ class _Again:
     def __init__(self, iterable: Any, notify: Notify) -> None:
         self._iterable, self._notify = iterable, notify
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(skippable(self._iterable, self._notify))
 
     def __len__(self) -> int:
         return len(self._iterable)
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Any:
         return reversed(self._iterable)
 
 

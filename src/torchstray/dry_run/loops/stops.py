@@ -39,6 +39,12 @@ def turning_points(
     return points
 
 
+def with_new_thresholds(stops: tuple[int, ...], points: TurningPoints, after: int) -> tuple[int, ...]:
+    """A test that an `elif` kept from running shows only when the one before it has turned."""
+    new = sorted(each for each in points.thresholds if after < each < stops[-1] and each not in stops)
+    return tuple(sorted({*stops, *new[:1]})) if len(stops) <= _MOST_THRESHOLDS + 1 else stops
+
+
 def length_by(points: TurningPoints, total: int | None) -> int | None:
     """How many iterations the real loop has, given the `total` of what it iterates over."""
     ends = [*points.exits, *([] if total is None else [total])]
