@@ -11,6 +11,7 @@ from torchstray.overlay import disk
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1
 _NO_NEW_PRIVILEGES = 38
+_OPEN_AS_PATH = getattr(os, "O_PATH", 0)
 _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
 _REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))
 _MOVE_BETWEEN_FOLDERS = 1 << 13
@@ -41,7 +42,7 @@ def write_only_to(folders: Iterable[str], files: Iterable[str]) -> None:
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
-    descriptor = disk.open_descriptor(path, os.O_PATH)
+    descriptor = disk.open_descriptor(path, _OPEN_AS_PATH)
     try:
         _checked(_call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0))
     finally:

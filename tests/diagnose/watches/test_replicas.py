@@ -33,6 +33,11 @@ def program(init, forward, after=""):
             "self.mean = 0.9 * self.mean + x.mean(0)  # error: replica-write mean",
         ),
         (
+            "self.mean = None",
+            "self.mean = x if self.mean is None else self.mean / 2 + x  # error: replica-write mean",
+        ),
+        ("self.last = 0", "step = x - self.last\nself.last = x  # error: replica-write last"),
+        (
             "self.ready = False",
             "if not self.ready:\n    self.bias.data.copy_(x[0])\n"
             "    self.ready = True  # error: replica-write ready",
@@ -70,10 +75,13 @@ def test_a_side_result_that_is_read_from_the_model(as_marked):
         (
             "self.length, self.mask = 0, None",
             "if len(x) > self.length:\n    self.length, self.mask = len(x), x > 0\nx = x * self.mask",
-            "print(model.module.mask)",
+            "",
         ),
+        ("self.total = 0", "self.total = 0\nself.total += x.sum()", ""),
+        ("self.mask = None", "mask = self.mask\nif mask is None:\n    mask = self.mask = x > 0", ""),
+        ("self.is_flat = False", "was_flat, self.is_flat = self.is_flat, True", ""),
     ],
-    ids=["scratch", "move", "in place", "cache"],
+    ids=["scratch", "move", "in place", "cache", "sum", "cache in a variable", "flag"],
 )
 def test_a_write_that_may_be_lost(as_marked, init, forward, after):
     as_marked(program(init, forward, after), gpus=2)

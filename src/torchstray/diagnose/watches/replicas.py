@@ -5,6 +5,7 @@ the old one, or if the program later looks for it on the model.
 """
 
 import ast
+import re
 import weakref
 from collections import defaultdict
 from contextlib import ExitStack
@@ -14,7 +15,14 @@ from types import FrameType
 from torch import Tensor, nn
 
 from torchstray.analysis.scopes import node_at
-from torchstray.analysis.source import calls_in, enclosing, first_assignment, own_nodes, statement_at
+from torchstray.analysis.source import (
+    calls_in,
+    enclosing,
+    first_assignment,
+    function_at,
+    own_nodes,
+    statement_at,
+)
 from torchstray.analysis.stack import Phase, current_phase, is_installed, location_of
 from torchstray.compat.frames import Site, line_of
 from torchstray.compat.modules import own_buffers
@@ -37,7 +45,9 @@ class _Replica:
     alive: weakref.ref[nn.Module]
     reads: defaultdict[str, set[Site]] = field(default_factory=lambda: defaultdict(set))
     """Of the values that it was given by the original."""
+    assigned: set[str] = field(default_factory=set)
     writes: dict[str, Location] = field(default_factory=dict)
+    """The assignments that changed a value."""
     reported: set[str] = field(default_factory=set)
     fills_cache: bool = False
 
@@ -66,14 +76,13 @@ class ReplicaWatch(Watch):
         if is_installed(frame.f_code.co_filename):
             return
         if replica := self._replicas.get(id(module)):
-            if name not in replica.writes:
+            if name not in replica.assigned:
                 replica.reads[name].add((frame.f_code, frame.f_lasti))
         elif (writer := self._lost.get((id(module), name))) and writer.original() is module:
             with contained("following a replica's attributes"):
-                if (
-                    not (writer.fills_cache or name in writer.reported)
-                    and current_phase() is not Phase.FORWARD
-                ):
+                phase = current_phase()  # A method may test a cache, and fill it itself.
+                is_needed = phase is Phase.OUTSIDE or (phase is Phase.METHOD and not writer.fills_cache)
+                if is_needed and name not in writer.reported:
                     self._finding_set.extend([_never_arrives(name, writer.writes[name], location_of(frame))])
 
     def _on_write(self, module: nn.Module, name: str, value: object, frame: FrameType) -> None:
@@ -81,6 +90,7 @@ class ReplicaWatch(Watch):
         if replica is None:
             self._lost.pop((id(module), name), None)
         elif not is_installed(frame.f_code.co_filename):
+            replica.assigned.add(name)
             with contained("following a replica's attributes"):
                 old = own_buffers(module).get(name, vars(module).get(name))
                 if old is not value and not _only_moves(statement_at(location_of(frame)), name):
@@ -90,7 +100,7 @@ class ReplicaWatch(Watch):
         replica.writes[name] = at
         self._lost[id(replica.original()), name] = replica
         reads = replica.reads.pop(name, set())
-        if any(map(_uses_value, reads)) or (reads and value is True and _guards_a_change(at)):
+        if reads and _is_state(name, value, reads, at):
             replica.reported.add(name)
             self._finding_set.extend([_starts_afresh(module, name, value, at)])
         elif reads:
@@ -102,6 +112,30 @@ def _only_moves(statement: ast.stmt | None, name: str) -> bool:
     match statement:
         case ast.Assign(value=ast.Call(ast.Attribute(ast.Attribute(attr=source), method))):
             return source == name and method in TENSOR_MOVES
+    return False
+
+
+def _is_state(name: str, value: object, reads: set[Site], at: Location) -> bool:
+    """Whether an attribute that a call reads and then assigns is meant for the next call, and is no cache."""
+    if isinstance(value, bool):
+        return _guards_a_change(at)
+    if any(_accumulates(each, name) for each in ast.walk(function_at(at) or ast.Pass())):
+        return True
+    tests = (each.test for each in enclosing(at) if isinstance(each, ast.If))
+    is_refill = any(name.strip("_") in re.split(r"\W+_*", ast.unparse(test)) for test in tests)
+    return not is_refill and any(map(_uses_value, reads))
+
+
+def _accumulates(node: ast.AST, name: str) -> bool:
+    """Whether it assigns the attribute a sum or a product of itself."""
+    match node:
+        case ast.AugAssign(ast.Attribute(attr=target)):
+            return target == name
+        case ast.Assign([ast.Attribute(attr=target)], value) if target == name:
+            sums = (each for each in ast.walk(value) if isinstance(each, ast.BinOp))
+            return any(
+                getattr(side, "attr", None) == name for each in sums for side in (each.left, each.right)
+            )
     return False
 
 
@@ -130,7 +164,8 @@ def _starts_afresh(module: nn.Module, name: str, value: object, at: Location) ->
     declared = first_assignment(rf"self\.{name}", at.file)
     steps, blamed = [], at
     if name not in own_buffers(module):
-        start = getattr(statement_at(declared), "value", None) if declared != at else None
+        first = statement_at(declared) if declared != at else None
+        start = first.value if isinstance(first, ast.Assign) else None
         initial = ast.unparse(start) if start else "initial_value"
         is_number = isinstance(start, ast.Constant) and start.value is not None
         tensor = (
@@ -146,9 +181,7 @@ def _starts_afresh(module: nn.Module, name: str, value: object, at: Location) ->
     if isinstance(statement, ast.Assign):
         new = ast.unparse(statement.value) if isinstance(statement.targets[0], ast.Attribute) else "new_value"
         is_tensor = isinstance(value, Tensor)
-        steps.append(
-            f"self.{name}.detach().copy_(({new}).detach())" if is_tensor else f"self.{name}.fill_({new})"
-        )
+        steps.append(f"self.{name}.data.copy_({new})" if is_tensor else f"self.{name}.fill_({new})")
     return finding_at(
         blamed,
         rule=Rule.REPLICA_WRITE,
