@@ -37,17 +37,17 @@ def listed_casts(machine: Machine) -> dict[str, Cast]:
     return {
         **dict.fromkeys(operators_listed_in("AT_FORALL_LOWER_PRECISION_FP"), partial(to_lower, machine)),
         **dict.fromkeys(full, to_float32),
+        **dict.fromkeys(("softmax.int", "log_softmax.int"), _softmax_in_float32),
         **dict.fromkeys(operators_listed_in("AT_FORALL_PROMOTE"), partial(_to_widest, machine)),
     }
 
 
 def to_lower(machine: Machine, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    dtype = torch.get_autocast_dtype(machine.backend.name)
-    return tuple(_cast(value, dtype) for value in args)
+    return _cast_all(args, torch.get_autocast_dtype(machine.backend.name))
 
 
 def to_float32(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(_cast(value, torch.float32) for value in args)
+    return _cast_all(args, torch.float32)
 
 
 def _set_enabled(casts: Casts, machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> None:
@@ -63,6 +63,16 @@ def _autocast(machine: Machine, device: torch.device, call: Callable[[], Any]) -
     if torch.is_autocast_enabled("cpu"):
         call = partial(without_cpu_autocast, call)
     return casting(call) if torch.is_autocast_enabled(machine.backend.name) else call()
+
+
+def _softmax_in_float32(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """It is asked for a float32 result, unless it was given a dtype, as by `cross_entropy`."""
+    return (*args, torch.float32) if len(args) == 2 and _is_cast(args[0]) else args
+
+
+def _cast_all(args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    """From the last to the first, as torch does. The order decides where the gaps in memory are."""
+    return tuple(reversed([_cast(value, dtype) for value in reversed(args)]))
 
 
 def _to_widest(machine: Machine, args: tuple[Any, ...]) -> tuple[Any, ...]:
