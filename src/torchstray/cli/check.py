@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,6 @@ import click
 
 from torchstray.cli.options import Reporting, reporting_options
 from torchstray.lint.files.discovery import Discovery, discover
-from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.runner import Checker, available_cores
 from torchstray.report.finding import Finding, FixSafety, Severity
@@ -99,18 +98,8 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.update(task, advance=1, refresh=bar.tasks[task].completed % 10 == 0)
 
 
-def _sources(workspace: Workspace) -> Sources:
-    texts = {}
-    for path, content in workspace.pending.items():
-        with suppress(UnusableFileError):
-            texts[path] = (
-                content.decode(errors="replace") if path.endswith(".ipynb") else workspace.source(path).text
-            )
-    return Sources(texts)
-
-
 def _wanted(reporting: Reporting, workspace: Workspace, unsafe: bool) -> Callable[[Finding], bool]:
-    sources = _sources(workspace)
+    sources = workspace.sources()
     return lambda finding: (unsafe or finding.fix is FixSafety.SAFE) and reporting.keeps(finding, sources)
 
 
@@ -147,7 +136,7 @@ def _publish(checker: Checker, found: Discovery, reporting: Reporting) -> int:
     summary += f" Fixed {_tally(checker)}." if checker.fixed else ""
     caveats = (f"{counted(len(unchecked), 'file')} could not be checked.",) if unchecked else ()
     findings = tuple(each.finding for each in checker.diagnostics)
-    return reporting.publish(Report(findings, summary, caveats), _sources(checker.workspace))
+    return reporting.publish(Report(findings, summary, caveats), checker.workspace.sources())
 
 
 def _complain(problems: dict[str, str]) -> bool:

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from torchstray import dry_run as dry_running
 from torchstray.cli.cards import card_options
+from torchstray.cli.fixing import Fixing, fixing_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
 from torchstray.cli.run import require_count, require_cuda
 from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL, MOST_GPUS
@@ -50,6 +52,7 @@ def _places(_context: click.Context, _option: click.Parameter, texts: Sequence[s
 )
 @click.option("--strict", is_flag=True, help="Stop at the first mismatch, as a GPU does.")
 @click.option("--profile", is_flag=True, help="Say what limits a step, and how long the job would take.")
+@fixing_options
 @reporting_options(stderr=True, near="script")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -63,6 +66,7 @@ def dry_run(
     whole: tuple[Location, ...],
     strict: bool,
     profile: bool,
+    fixing: Fixing | None,
     reporting: Reporting,
     script: str,
     args: tuple[str, ...],
@@ -90,8 +94,20 @@ def dry_run(
         whole=(*whole, *reporting.settings.whole_loops),
     )
     try:
+        job, fixed = _fixed(job, fixing, reporting) if fixing else (job, "")
         result = dry_running.dry_run(job)
     except dry_running.UnusableJobError as error:
         raise UnusableInput(str(error)) from None
-    status = reporting.publish(result.report)
+    status = reporting.publish(replace(result.report, summary=result.report.summary + fixed))
     sys.exit(status or result.status)
+
+
+def _fixed(job: dry_running.Job, fixing: Fixing, reporting: Reporting) -> tuple[dry_running.Job, str]:
+    from torchstray.fixing.jobs import DryRunJob  # It imports torch, which this process otherwise spares.
+    from torchstray.running import UnusableProgramError
+
+    try:
+        edited, sentence = fixing.apply(DryRunJob(job), reporting)
+    except UnusableProgramError as error:
+        raise UnusableInput(str(error)) from None
+    return edited.job, sentence

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from torchstray.cli import Invocation
 from torchstray.cli.cards import card_options
+from torchstray.cli.fixing import Fixing, fixing_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
 from torchstray.device_names import (
     BACKENDS,
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     "--profile", is_flag=True, help="Count copies, waits and operations, and say what limits a step."
 )
 @card_options
+@fixing_options
 @reporting_options(stderr=True, near="script")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -60,13 +63,14 @@ def run(
     profile: bool,
     gpu_model: str | None,
     gpu_memory: int | None,
+    fixing: Fixing | None,
     reporting: Reporting,
     script: str,
     args: tuple[str, ...],
 ) -> None:
     """Run a program on a simulated GPU, and name every stray.
 
-    The program is not changed, and computes real values on the CPU. Options go before SCRIPT; what follows it
+    The program runs as it is, and computes real values on the CPU. Options go before SCRIPT; what follows it
     is the program's own. SCRIPT can be a notebook.
 
     The program really runs: it can overwrite a checkpoint, or log to an experiment tracker.
@@ -76,6 +80,9 @@ def run(
     require_count(device, gpus)
     if profile or gpu_model or gpu_memory:
         require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
+    if fixing and (repair or device == NATIVE):
+        flag = "--repair, which hides what needs fixing" if repair else "--device native"
+        raise click.UsageError(f"--fix and --diff do not work with {flag}.")
     from torchstray.mend.automatic import repairing
     from torchstray.running import Program, RunOptions, UnusableProgramError
 
@@ -92,11 +99,16 @@ def run(
     )
 
     def publish(outcome: "Outcome") -> int:
-        status = reporting.publish(outcome.report)
+        status = reporting.publish(replace(outcome.report, summary=outcome.report.summary + fixed))
         return outcome.status or status
 
     try:
-        launch(Program(script, args, is_module), options, publish)
+        program, fixed = Program(script, args, is_module), ""
+        if fixing:
+            from torchstray.fixing.jobs import RunJob
+
+            _, fixed = fixing.apply(RunJob(program, options), reporting)
+        launch(program, options, publish)
     except UnusableProgramError as error:
         raise UnusableInput(str(error)) from None
 

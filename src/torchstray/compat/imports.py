@@ -5,6 +5,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,11 @@ def asked_first(finder: Any) -> Iterator[None]:
     finally:
         if finder in sys.meta_path:
             sys.meta_path.remove(finder)
+
+
+def import_compiler() -> None:
+    """Spend now the seconds that the first optimizer would, so that each fork need not."""
+    import_module("torch._dynamo")
 
 
 def is_being_imported() -> bool:

@@ -3,6 +3,7 @@
 import atexit
 import sys
 import threading
+import weakref
 from multiprocessing import util
 from types import FrameType
 
@@ -33,3 +34,9 @@ def release_semaphores() -> None:
 def other_threads_frames() -> list[FrameType]:
     """The innermost frame of each thread but this one."""
     return [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+
+
+def disown_finalizers() -> None:
+    """In a forked child: leave what the parent cleans up at exit, such as its temporary folders, to it."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False

@@ -1,11 +1,13 @@
 """The files as the checker sees them: those on disk, under the contents that are not written yet."""
 
 import stat
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchstray.lint.files.notebook import Notebook
 from torchstray.lint.files.source import Source, UnusableFileError
+from torchstray.report.sources import Sources
 
 MAX_FILE_BYTES = 200_000_000
 """Far above the limit on source, because a notebook is mostly outputs."""
@@ -31,6 +33,15 @@ class Workspace:
 
     def source(self, path: str) -> Source:
         return open_source(path, self.content(path))
+
+    def sources(self) -> Sources:
+        """The same files, for a report."""
+        texts = {}
+        for path, content in self.pending.items():
+            with suppress(UnusableFileError):
+                is_notebook = path.endswith(".ipynb")
+                texts[path] = content.decode(errors="replace") if is_notebook else self.source(path).text
+        return Sources(texts)
 
 
 def open_source(path: str, content: bytes) -> Source:
