@@ -178,17 +178,18 @@ def test_trials_are_new_processes_where_a_fork_is_not_safe(project, monkeypatch)
 @pytest.mark.slow
 def test_dry_run_fixes_a_late_fault_and_changes_no_other_file(project):
     script = project.write("""
+        from torch.utils.data import DataLoader, TensorDataset
         net = nn.Linear(2, 1).to(device)
         opt = torch.optim.SGD(net.parameters(), lr=0.1)
-        for step in range(10_000_000):
-            x, y = (torch.randn(8, n) for n in (2, 1))
+        data = TensorDataset(torch.randn(800_000, 2), torch.randn(800_000, 1))
+        for x, y in DataLoader(data, 8):
             F.mse_loss(net(x), y).backward()
             opt.step()
         for fold in range(30):
             print("fold", fold)
         torch.save(net.weight.detach().numpy(), "weights.pt")
     """)
-    result = project.torchstray("dry-run", "--fix", "--whole", "train.py:12", "train.py")
+    result = project.torchstray("dry-run", "--fix", "--whole", "train.py:13", "train.py")
     assert result.status == 0, result.stderr
     assert "x, y = x.to(device), y.to(device)" in script.read_text()
     assert "net.weight.detach().cpu().numpy()" in script.read_text()

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from torchstray.fixing.code import Statement, is_always
@@ -10,7 +11,7 @@ from torchstray.fixing.edits.candidate import Candidate, append, candidate
 from torchstray.fixing.edits.fault import Fault
 from torchstray.fixing.edits.scope import device_code, dtype_code
 from torchstray.fixing.facts import ValueKind
-from torchstray.lint.fixes.rewrite import Rewrite, require
+from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, require
 from torchstray.lint.safety.verdict import Unsafe
 from torchstray.rules.names import TENSOR_MOVES
 
@@ -35,7 +36,8 @@ def move_operands(fault: Fault) -> Iterator[Candidate]:
         for statement in (use, *others):
             is_wanted = partial(_mentions, fault) if only_named or statement is not use else None
             for operation in _operations(statement):
-                _move_in(rewrite, fault, statement, operation, is_wanted)
+                with suppress(NoSureEditError):
+                    _move_in(rewrite, fault, statement, operation, is_wanted)
 
     for only_named in (True, False):
         yield from candidate(use, partial(edit, only_named))
