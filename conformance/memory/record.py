@@ -42,7 +42,8 @@ def in_a_child(work, *args):
     os.close(writer)
     with os.fdopen(reader) as pipe:
         answer = pipe.read()
-    os.waitpid(child, 0)
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        print(f"The child ended with status {status}.", file=sys.stderr)
     return json.loads(answer or "null")
 
 

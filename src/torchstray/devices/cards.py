@@ -114,6 +114,11 @@ CARDS = {
 """By the names that `--gpu-model` takes. The memory is what torch reports: less than the label says."""
 
 
+def title_of(card: GpuSpec) -> str:
+    """For a report. A card whose memory was changed is no longer the one that it is named after."""
+    return card.name if card in CARDS.values() else "simulated card"
+
+
 def card_for(model: str | None = None, memory: int | None = None) -> GpuSpec:
     """The card of that name, or the default one, with `memory` bytes if that is given."""
     card = CARDS[gpu_model_named(DEFAULT_GPU_MODEL if model is None else model)]

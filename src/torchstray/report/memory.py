@@ -45,6 +45,8 @@ class DeviceMemory:
     fit: Fit
     by_kind: dict[MemoryKind, int]
     """At the peak of allocated memory."""
+    kept_by_cut_iterations: int = 0
+    """What the iterations that a dry run cut would add to the peak, as a list of results does."""
     timeline: tuple[MemorySample, ...] = field(default=(), repr=False, compare=False)
     """Evenly spaced in the order of allocation. Each is the fullest moment of its stretch."""
 

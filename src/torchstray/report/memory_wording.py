@@ -25,9 +25,11 @@ def fullest(memories: Sequence[DeviceMemory]) -> DeviceMemory:
 def headline(memory: DeviceMemory, gpus: int = 1) -> str:
     """What follows the verdict."""
     which = f" (the fullest of {gpus})" if gpus > 1 else ""
+    kept = memory.kept_by_cut_iterations
+    more = f". The cut iterations would keep {size(kept)} more" if kept >= _LEAST_SHARE * memory.need else ""
     return (
         f"{memory.device}{which} peaks at {size(memory.need)} of the {memory.card}'s "
-        f"{size(memory.capacity)}, with {size(memory.peak_allocated)} in tensors"
+        f"{size(memory.capacity)}, with {size(memory.peak_allocated)} in tensors{more}"
     )
 
 

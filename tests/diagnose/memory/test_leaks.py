@@ -113,3 +113,10 @@ def test_a_leak_that_fills_the_card_is_one_finding(marked):
             kept.append(torch.empty(2**20, device="cuda"))  # error: memory-leak kept
     """)
     assert finding.raises.startswith("CUDA out of memory")
+
+
+def test_growth_that_fits_is_in_the_line_on_memory(run, small_card):
+    source = "kept = []\nfor step in cut(206):\n    kept.append(model(x).detach())\n"
+    report = run(SHORT_LOOPS + source, **small_card(100)).report
+    assert report.findings == ()
+    assert "The cut iterations would keep 50 MiB more." in str(report)

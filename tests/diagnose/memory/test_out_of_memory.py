@@ -45,6 +45,19 @@ def test_when_no_batch_fits_the_optimizer_is_blamed(as_marked, small_card):
     """
     (finding,) = as_marked(source, **small_card(50))
     assert "No batch size would fit" in finding.detail
+    assert "LoRA" in finding.help
+
+
+def test_a_fused_optimizer_is_advised_where_it_is_enough(as_marked, small_card):
+    source = """
+        model = nn.Linear(8192, 8192, bias=False).cuda()  # 256 MiB
+        optimizer = torch.optim.Adam(model.parameters(){})
+        model(ones(8, 8192)).sum().backward()
+        optimizer.step()  # {}
+    """
+    (finding,) = as_marked(source.format("", "error: out-of-memory"), **small_card(1150))
+    assert "fused=True" in finding.help
+    as_marked(source.format(", fused=True", ""), **small_card(1150))
 
 
 def test_an_evaluation_that_records_its_graph_is_blamed_for_that(as_marked, small_card):
@@ -113,3 +126,13 @@ def test_strict_stops_where_the_card_would(as_marked, small_card):
 
 def test_a_run_that_asks_for_no_verdict_tracks_nothing(run):
     assert run("ones().sum()").report.memory == ()
+
+
+@pytest.mark.parametrize(("rows", "mark"), [(40_000, "warning"), (80_000, "error")])
+def test_a_compiled_model_may_need_less(as_marked, small_card, rows, mark):
+    source = f"""
+        model = torch.compile(nn.Sequential(nn.Linear(4, 4096), nn.Tanh()).cuda())
+        batch_size = {rows}  # {mark}: out-of-memory
+        model(ones(batch_size, 4))
+    """
+    assert "torch.compile" in as_marked(source, **small_card(1024))[0].detail

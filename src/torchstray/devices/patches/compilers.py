@@ -57,7 +57,11 @@ def eager_from_the_start(machine: Machine) -> None:
 
 
 class _Stance:
-    is_eager = False
+    is_eager = was_compile_called = False
+
+
+def was_compile_called(machine: Machine) -> bool:
+    return machine.part(_Stance).was_compile_called
 
 
 def _force_eager(machine: Machine) -> None:
@@ -69,6 +73,7 @@ def _force_eager(machine: Machine) -> None:
 
 def _compile(machine: Machine, original: Function, /, model: Any = None, **options: Any) -> Any:
     machine.add_caveat(_COMPILED)
+    machine.part(_Stance).was_compile_called = True
     _force_eager(machine)
     # The real wrapper, for its `_orig_mod`. Any other backend would be loaded for nothing.
     wrap = partial(original, backend="eager", disable=options.get("disable", False))

@@ -12,13 +12,14 @@ from torchstray.devices.cuda.memory.gpu import GpuMemory
 from torchstray.devices.cuda.memory.tracking import tracker_of
 from torchstray.devices.events import Loop, OutOfMemory
 from torchstray.devices.machine import Machine
+from torchstray.devices.patches.compilers import was_compile_called
 from torchstray.diagnose.dispatch import Watch
 from torchstray.diagnose.findings import first_line
 from torchstray.diagnose.memory.catching import would_be_handled
 from torchstray.diagnose.memory.leaks import Leaks, leak_finding
 from torchstray.diagnose.memory.model_calls import ModelCalls
 from torchstray.diagnose.memory.out_of_memory import Failure, caught_finding, out_of_memory_finding
-from torchstray.diagnose.memory.summary import summary_of
+from torchstray.diagnose.memory.summary import fit_of, summary_of
 from torchstray.diagnose.watches.live_objects import LiveObjects, tensors_in
 from torchstray.report.finding import Finding
 from torchstray.report.memory import DeviceMemory, Fit, MemoryKind
@@ -39,6 +40,7 @@ class MemoryWatch(Watch):
         """By the optimizer's id."""
 
     def start(self, machine: Machine) -> None:
+        self._machine = machine
         self._tracker = tracker_of(machine, from_zero=True)
         for gpu in self._tracker.gpus.values():
             gpu.find_user_line = user_location
@@ -103,11 +105,16 @@ class MemoryWatch(Watch):
         summary = self._summary(gpu)
         if summary.fit is Fit.FITS or (self._handled and failure is None):
             return None
-        return out_of_memory_finding(gpu, summary, self._calls.at_peak(gpu), failure)
+        return out_of_memory_finding(
+            gpu, summary, self._calls.at_peak(gpu), failure, was_compile_called(self._machine)
+        )
 
     def _summary(self, gpu: GpuMemory) -> DeviceMemory:
-        leak = self._leaks.found.get(gpu.device)
-        return summary_of(gpu, has_failed=gpu.device in self._failures, leaks=leak is not None)
+        if gpu.device in self._leaks.found:
+            return summary_of(gpu, Fit.GROWING, 0)
+        is_compiled = was_compile_called(self._machine)
+        fit = fit_of(gpu, has_failed=gpu.device in self._failures, is_compiled=is_compiled)
+        return summary_of(gpu, fit, self._leaks.most_skipped.get(gpu.device, 0))
 
     def _used_gpus(self) -> Iterator[GpuMemory]:
         return (gpu for gpu in self._tracker.gpus.values() if gpu.history.count or gpu.failures)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchstray.devices.cards import title_of
 from torchstray.devices.cuda.memory.gpu import GpuMemory
 from torchstray.devices.cuda.memory.history import Allocation
 from torchstray.devices.cuda.memory.tracker import MemoryTracker
@@ -62,6 +63,8 @@ class Leak:
 class Leaks:
     def __init__(self, tracker: MemoryTracker) -> None:
         self.found: dict[torch.device, Leak] = {}
+        self.most_skipped: dict[torch.device, int] = {}
+        """The most that the skipped iterations of a loop would have left, where that fits."""
         self.steps = 0
         self._tracker = tracker
         self._training = Loop(None, None)
@@ -134,7 +137,10 @@ class Leaks:
         rise = max(growth, min(later.peak - earlier.peak for earlier, later in pairwise(usual[-4:])))
         runs_out_at = done + 1 + (0 if has_failed else (limit - usual[-1].peak) // rise)
         if runs_out_at > total and not has_run_out:
-            self._skipped[leftovers[0]] = growth * max(total - progress.iterations, 0) * loop.is_cut
+            skipped = self._skipped[leftovers[0]] = growth * max(total - progress.iterations, 0) * loop.is_cut
+            if loop.total:
+                most = max(self.most_skipped.get(gpu.device, 0), marks[-1].skipped + skipped)
+                self.most_skipped[gpu.device] = most
             return
         steps = self.steps - progress.first_step
         unit = "step" if 0 < steps <= progress.iterations and not usual[-1].skipped else "iteration"
@@ -178,8 +184,8 @@ def leak_finding(leak: Leak, gpu: GpuMemory, failure: Failure | None) -> Finding
         keeper.location if keeper else leak.made_at,
         rule=Rule.MEMORY_LEAK,
         severity=Severity.ERROR if is_shown else Severity.WARNING,
-        message=f"{subject} {size(leak.growth)} more in each {leak.unit}, so the {gpu.card.name} runs out "
-        f"near {leak.unit} {leak.runs_out_at:,}{length}",
+        message=f"{subject} {size(leak.growth)} more in each {leak.unit}, so the {title_of(gpu.card)} "
+        f"runs out near {leak.unit} {leak.runs_out_at:,}{length}",
         path=keeper.name if keeper else None,
         used_at=failure.location if failure else None,
         raises=failure.error.partition(" GPU ")[0] if failure else None,

@@ -31,6 +31,7 @@ class ModelCall:
     location: Location | None
     files: tuple[str, ...]
     """The user's files that led to it."""
+    is_training: bool
     has_needless_graph: bool
     """Whether it recorded a graph for a model in eval mode, and no backward pass followed."""
 
@@ -81,7 +82,8 @@ class ModelCalls:
             batches[0].size(0),
             user_location(),
             tuple(dict.fromkeys(file for file in files if not is_installed(file))),
-            torch.is_grad_enabled() and not module.training,
+            is_training=torch.is_grad_enabled() and module.training,
+            has_needless_graph=torch.is_grad_enabled() and not module.training,
         )
         self._tracker.label(filter(_is_whole_tensor, batches), MemoryKind.ACTIVATIONS)
 

@@ -13,7 +13,7 @@ from torchstray.diagnose.findings import finding_at, format_location
 from torchstray.diagnose.memory.model_calls import ModelCall
 from torchstray.diagnose.memory.what_fits import batch_setting, batch_that_fits, fixed_need, smallest_card
 from torchstray.report.finding import Finding, Location, Severity
-from torchstray.report.memory import DeviceMemory, Fit, MemoryKind
+from torchstray.report.memory import RESERVED_ERROR, DeviceMemory, Fit, MemoryKind
 from torchstray.report.memory_wording import holders
 from torchstray.report.quantities import size
 from torchstray.report.wording import counted
@@ -34,13 +34,14 @@ class Failure:
 
 
 def out_of_memory_finding(
-    gpu: GpuMemory, summary: DeviceMemory, call: ModelCall | None, failure: Failure | None
+    gpu: GpuMemory, summary: DeviceMemory, call: ModelCall | None, failure: Failure | None, is_compiled: bool
 ) -> Finding:
     allocations = gpu.history.at_peak()
     is_whole_need = gpu.has_overflowed or failure is None
     fitting = batch_that_fits(gpu, summary, call.batch) if call and is_whole_need else 0
     location, remedy = _remedy(summary, allocations, call, fitting)
-    options = _what_would_fit(gpu, summary, call, fitting) if is_whole_need else ()
+    options = [*_what_would_fit(gpu, summary, call, fitting)] if is_whole_need else []
+    options += ["`torch.compile` ran eagerly, and its fused kernels may need less."] * is_compiled
     return finding_at(
         location or (failure.location if failure else None),
         rule=Rule.OUT_OF_MEMORY,
@@ -121,12 +122,19 @@ def _remedy(
     if call and fitting:
         if setting := batch_setting(call.files, call.batch):
             return setting.location, setting.changed_to(fitting)
-        remedy = (
-            f"# Lower the batch size from {call.batch} to {fitting}, and accumulate gradients if need be."
-        )
+        then = "accumulate gradients if need be" if call.is_training else "loop over the batches"
+        remedy = f"# Lower the batch size from {call.batch} to {fitting}, and {then}."
         return _heaviest_line(allocations, MemoryKind.ACTIVATIONS), remedy
     kind = max(by_kind, key=by_kind.__getitem__)
-    return _heaviest_line(allocations, kind), _REMEDIES[kind]
+    remedy = _FUSE if kind is MemoryKind.OPTIMIZER and _fits_if_fused(summary) else _REMEDIES[kind]
+    return _heaviest_line(allocations, kind), remedy
+
+
+def _fits_if_fused(summary: DeviceMemory) -> bool:
+    """Adam keeps two values for each gradient. A third is the copy that its default form makes."""
+    copy = summary.by_kind[MemoryKind.GRADIENTS]
+    room = (1 - RESERVED_ERROR) * (summary.capacity - summary.context)
+    return summary.by_kind[MemoryKind.OPTIMIZER] >= 3 * copy and summary.peak_allocated - copy <= room
 
 
 def _heaviest_line(allocations: Sequence[Allocation], kind: MemoryKind) -> Location | None:
@@ -137,10 +145,11 @@ def _heaviest_line(allocations: Sequence[Allocation], kind: MemoryKind) -> Locat
 
 
 _TRAIN_LESS = "# Train fewer weights (freeze layers, or use LoRA), or shard them over several GPUs with FSDP."
+_FUSE = "# Give the optimizer `fused=True`, so that its step makes no copy of the weights."
 _REMEDIES = {
     MemoryKind.WEIGHTS: "# Load the model in 16 bits, or shard it over several GPUs with FSDP.",
     MemoryKind.GRADIENTS: _TRAIN_LESS,
-    MemoryKind.OPTIMIZER: f"# Give the optimizer `fused=True`, which makes no copies. Or:\n{_TRAIN_LESS}",
+    MemoryKind.OPTIMIZER: _TRAIN_LESS,
     MemoryKind.ACTIVATIONS: "# Use smaller inputs, or compute this in chunks or under `checkpoint`.",
     MemoryKind.OTHER: "# Keep this on the CPU, and move one batch at a time.",
 }
