@@ -165,6 +165,6 @@ KEPT_ASIDE = [
     *((name, workload, "A100") for name, workload in ON_AN_A100.items()),
     ("vision transformer, on a T4", partial(vision_transformer, autocast=HALF), "T4"),
     ("Phi, generation, on a T4", ON_AN_A100["Phi, generation"], "T4"),
-    ("Mistral, on an L4", partial(fine_tune, mistral, (8, 1024), optimizer=optim.RAdam), "L4"),
+    ("Mistral, RAdam", partial(fine_tune, mistral, (8, 1024), optimizer=optim.RAdam), "A100-40GB"),
 ]
 """Each with its name and its card."""
