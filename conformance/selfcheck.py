@@ -1,4 +1,4 @@
-"""Runs `torchstray selfcheck` on a real backend: `python -m conformance.selfcheck cuda|xla`.
+"""Runs `torchstray selfcheck` on a real backend: `python -m conformance.selfcheck cuda|xla [OPTIONS]`.
 
 CUDA runs on the null driver. The outcomes are then replayed against a copy of torchstray in which one rule is
 broken, and selfcheck has to report the probe of that rule.
@@ -53,9 +53,11 @@ _BREAKAGES = {
 }
 
 
-def main(kind: str) -> int:
+def main(kind: str, *options: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        results = (_on_null_driver if kind == "cuda" else _on_xla)(Path(folder, "real.json"))
+        results = (_on_null_driver if kind == "cuda" else _on_xla)(
+            Path(folder, "real.json"), [*_COMMAND, *options]
+        )
         checks = {
             "it ends in time": all(
                 OUT_OF_TIME not in (each.real, each.simulated) for each in results.comparisons
@@ -69,19 +71,19 @@ def main(kind: str) -> int:
     return int(not all(checks.values()))
 
 
-def _on_xla(file: Path) -> Results:
+def _on_xla(file: Path, command: list[str]) -> Results:
     # Without these torch-xla looks for a TPU.
     environment = os.environ | {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
-    subprocess.run([sys.executable, *_COMMAND, "--device=xla", f"--output={file}"], env=environment)
+    subprocess.run([sys.executable, *command, "--device=xla", f"--output={file}"], env=environment)
     return Results.from_json(file.read_text())
 
 
-def _on_null_driver(file: Path) -> Results:
+def _on_null_driver(file: Path, command: list[str]) -> Results:
     """The driver either gives tensors of zeros or measures memory, so that takes two runs."""
     comparisons = []
     for suites in (set(Suite) - {Suite.MEMORY}, {Suite.MEMORY}):
         options = ["--device=cuda", f"--output={file}", *(f"--only={suite}" for suite in suites)]
-        null_driver.run_python([*_COMMAND, *options], measures_memory=Suite.MEMORY in suites)
+        null_driver.run_python([*command, *options], measures_memory=Suite.MEMORY in suites)
         results = Results.from_json(file.read_text())
         comparisons += results.comparisons
         file.unlink()

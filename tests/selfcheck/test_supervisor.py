@@ -21,10 +21,10 @@ with open(sys.argv[2], "a", buffering=1) as file:
 
 @pytest.fixture
 def outcomes(monkeypatch):
-    def outcomes(worker, **options):
+    def outcomes(worker, time_limit=200):
         monkeypatch.setattr(supervisor, "_WORKER", worker)
         monkeypatch.setattr(supervisor, "probes_for", lambda *_: ["first", "second", "third"])
-        compared = supervisor.Supervisor(**options).compare(Accelerator("cuda", ""), [Suite.MIXES], print)
+        compared = supervisor.Supervisor(time_limit).compare(Accelerator("cuda", ""), [Suite.MIXES], print)
         return [each.real for each in compared]
 
     return outcomes
@@ -32,6 +32,13 @@ def outcomes(monkeypatch):
 
 def test_it_goes_on_after_a_crash(outcomes):
     assert outcomes(WORKER.format("os._exit(1)")) == ["ok first", CRASHED, "ok third"]
+
+
+@pytest.mark.slow
+def test_it_goes_on_after_a_hang_but_waits_for_a_slow_start(outcomes, monkeypatch):
+    monkeypatch.setattr(supervisor, "_LONGEST_SILENCE", 1.0)
+    worker = f"import time; time.sleep(1.2){WORKER.format('time.sleep(600)')}"
+    assert outcomes(worker) == ["ok first", CRASHED, "ok third"]
 
 
 def test_it_stops_in_time(outcomes):

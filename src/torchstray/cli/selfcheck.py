@@ -29,7 +29,17 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @click.option("--output", type=_FILE, metavar="FILE", help="Write every outcome to FILE, as JSON.")
 @click.option("--replay", type=_FILE, metavar="FILE", help="Take the real outcomes from an earlier --output.")
-def selfcheck(device: str | None, only: tuple[str, ...], output: Path | None, replay: Path | None) -> None:
+@click.option(
+    "--time-limit",
+    type=click.IntRange(min=1),
+    default=270,
+    show_default=True,
+    metavar="SECONDS",
+    help="Leave out the probes that are not reached by then.",
+)
+def selfcheck(
+    device: str | None, only: tuple[str, ...], output: Path | None, replay: Path | None, time_limit: int
+) -> None:
     """Compare the simulator with this machine's real accelerator.
 
     It ends with status 0 if they agree, 1 if they differ, and 2 if nothing could be compared.
@@ -40,8 +50,9 @@ def selfcheck(device: str | None, only: tuple[str, ...], output: Path | None, re
             raise UnusableInput(f"--output would replace {output}. Name a .json file.")
     from torchstray.selfcheck.supervisor import WorkerError
 
+    suites, earlier = [*map(Suite, only)] or list(Suite), _read(replay) if replay else None
     try:
-        results = _compare(device, [*map(Suite, only)] or list(Suite), _read(replay) if replay else None)
+        results = _compare(device, suites, earlier, time_limit)
     except WorkerError as error:
         raise UnusableInput(f"The probes could not start: {printable(str(error))}") from None
     terminal.write(f"{results}\n", sys.stdout)
@@ -51,13 +62,15 @@ def selfcheck(device: str | None, only: tuple[str, ...], output: Path | None, re
     sys.exit(1 if results.differences else 0 if results.compared else 2)
 
 
-def _compare(device: str | None, suites: list[Suite], earlier: "Results | None") -> "Results":
+def _compare(
+    device: str | None, suites: list[Suite], earlier: "Results | None", time_limit: int
+) -> "Results":
     import torch
 
     from torchstray.selfcheck.results import Results
     from torchstray.selfcheck.supervisor import Supervisor
 
-    supervisor = Supervisor()
+    supervisor = Supervisor(time_limit)
     accelerator = earlier.accelerator if earlier else supervisor.discover(device)
     if accelerator is None:
         raise UnusableInput(
@@ -73,7 +86,7 @@ def _compare(device: str | None, suites: list[Suite], earlier: "Results | None")
                 f"There are no probes of {', '.join(suites)} for this {accelerator.kind} device."
             )
         name = printable(accelerator.name)
-        click.echo(f"Running {counted(probes, 'probe')} for {name}. That takes up to five minutes.", err=True)
+        click.echo(f"Running {counted(probes, 'probe')} for {name}, for {time_limit} s at most.", err=True)
 
     recorded = {(each.suite, each.probe): each.real for each in earlier.comparisons} if earlier else None
     versions = {

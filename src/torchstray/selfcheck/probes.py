@@ -5,13 +5,16 @@ from functools import partial
 
 import torch
 
-from torchstray.selfcheck import memory_workloads, mix_probes, move_probes, refusal_probes
+from torchstray.selfcheck import memory_workloads, mix_probes, move_probes, mps_probes, refusal_probes
 from torchstray.selfcheck.accelerator import Accelerator
 from torchstray.selfcheck.outcomes import Suite, describe_error, ok, unclear
 from torchstray.selfcheck.trials import DEVICES, Trial, attempt, is_telling
 
 Probe = Callable[[], str]
 _Named = Iterator[tuple[str, Probe]]
+
+_REFUSALS = {"cuda": refusal_probes.PROBES, "mps": mps_probes.PROBES | refusal_probes.PROBES}
+"""The simulated XLA judges only mixes and moves."""
 
 
 def probes_for(accelerator: Accelerator, suite: Suite) -> dict[str, Probe]:
@@ -38,8 +41,7 @@ def _mix(trial: Trial, kind: str, placement: str) -> str:
 
 
 def _refusals(accelerator: Accelerator) -> _Named:
-    # The simulated XLA judges only mixes and moves.
-    for name, probe in refusal_probes.PROBES.items() if accelerator.kind != "xla" else ():
+    for name, probe in _REFUSALS.get(accelerator.kind, {}).items():
         yield name, partial(refusal_probes.outcome_of, probe, accelerator.kind)
 
 

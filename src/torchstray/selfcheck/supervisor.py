@@ -1,6 +1,7 @@
 """Runs each probe on the real accelerator and on the simulated one, each side in a process of its own."""
 
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -19,9 +20,6 @@ from torchstray.selfcheck.outcomes import CRASHED, OUT_OF_TIME, Comparison, Suit
 from torchstray.selfcheck.probes import probes_for
 from torchstray.selfcheck.worker import Discovery, Probing, Task
 
-TIME_LIMIT = 270.0
-"""Seconds for all the probes, so that the command ends within five minutes."""
-
 _LONGEST_SILENCE = 60.0
 _WORKER = "import sys; from torchstray.selfcheck.worker import main; main(*sys.argv[1:])"
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -35,14 +33,17 @@ class WorkerError(Exception):
 
 
 class Supervisor:
-    def __init__(self, time_limit: float = TIME_LIMIT) -> None:
+    def __init__(self, time_limit: float) -> None:
+        """`time_limit` is in seconds, for all that it is asked."""
         self._deadline = time.monotonic() + time_limit
         self._is_cancelled = Event()
 
     def discover(self, kind: str | None) -> Accelerator | None:
         """In another process, since some devices serve only one at a time."""
         with closing(self._answers(Discovery(kind))) as answers:
-            found = next(answers, None)
+            found = next(answers, OUT_OF_TIME)
+        if found is OUT_OF_TIME:
+            raise WorkerError("the time ran out while torch looked for a device")
         return Accelerator(**found) if found else None
 
     def compare(
@@ -108,7 +109,7 @@ class Supervisor:
                 raise WorkerError(last_words or f"it ended with status {process.returncode}")
 
     def _lines(self, file: Path, writer: subprocess.Popen[bytes]) -> Iterator[bytes]:
-        pending, heard_at = b"", time.monotonic()
+        pending, heard_at = b"", math.inf  # Importing torch can take minutes on a network disk.
         with file.open("rb", buffering=0) as reader:
             while not self._is_over() and time.monotonic() - heard_at < _LONGEST_SILENCE:
                 has_ended = writer.poll() is not None
