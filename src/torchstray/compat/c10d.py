@@ -37,6 +37,11 @@ CHECKPOINT_RANKS = Internal(
 CHECKPOINT_COVERAGE = Internal(
     "torch.distributed.checkpoint.default_planner", "_validate_global_plan", "It wants every rank's shard."
 )
+CONSOLIDATE_STATE = Internal(
+    "torch.distributed.optim.zero_redundancy_optimizer",
+    "ZeroRedundancyOptimizer.consolidate_state_dict",
+    "It asks each rank for its part of the state.",
+)
 _WORLD = Internal(_C10D, "_world", "It holds the names that `get_backend` and `get_backend_config` give.")
 
 GATHERS_INTO_ONE = ("_allgather_base", "all_gather_single")
@@ -86,6 +91,12 @@ def is_fake(group: Any) -> bool:
 
 def store_in_memory() -> Any:
     return torch._C._distributed_c10d.HashStore()
+
+
+def keep_own_state(optimizer: Any) -> None:
+    """Leave a `ZeroRedundancyOptimizer` as consolidating would, if no other rank had any state."""
+    optimizer._sync_param_groups(optimizer.param_groups, optimizer.optim.param_groups)
+    optimizer._all_state_dicts = [optimizer.optim.state_dict()]
 
 
 def group_and_reduction(operator: Any, args: Sequence[Any]) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchstray.compat.processes import at_process_end
+from torchstray.compat.processes import at_process_end, torch_first_in_spawned_children
 from torchstray.compat.rewriting import rewriting
 from torchstray.device_names import DEVICES_WITH_CARDS, NATIVE
 from torchstray.devices.cards import card_for
@@ -126,6 +126,7 @@ def join(folder: str, main_pid: int) -> ExitStack:
             register_rank(Path(folder))
         stack.enter_context(Monitor(options).installed(Path(folder), main_pid))
         stack.enter_context(woken_by_signal(lambda: leave_if_over(Path(folder))))
+        stack.enter_context(torch_first_in_spawned_children())
         at_process_end(stack.close)
     elif is_launched_rank():
         sys.exit("torchstray: the run that started this rank is over.")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torchstray.compat.late_patching import patched_on_import
 from torchstray.compat.patching import patched
 from torchstray.devices import machine as machines
-from torchstray.devices.one_rank import groups, launchers
+from torchstray.devices.one_rank import checkpoints, groups, launchers
 from torchstray.devices.one_rank.collectives import CollectiveHook
 
 
@@ -27,7 +27,7 @@ def one_rank() -> Iterator[None]:
     machine.hooks.add(CollectiveHook())
     with (
         patched([*groups.patches(), *launchers.patches()]),
-        patched_on_import(groups.LATE_PATCHES | launchers.LATE_PATCHES),
+        patched_on_import(checkpoints.LATE_PATCHES | launchers.LATE_PATCHES),
         machine.hooks.watching_thread(),
     ):
         yield

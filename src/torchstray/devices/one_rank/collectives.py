@@ -66,7 +66,11 @@ class _Collective:
     def keep(self, *_: object) -> None:
         pass
 
-    def receive(self, tensors: list[Tensor], _: object) -> None:
+    def broadcast(self, tensors: list[Tensor], _: object) -> None:
+        if self._call.args[2] != self._rank:
+            self.receive(tensors)
+
+    def receive(self, tensors: list[Tensor], _: object = None) -> None:
         for tensor in tensors:
             _mark_as_stand_in(tensor)
 
@@ -141,7 +145,8 @@ def _mark_as_stand_in(tensor: Tensor) -> None:
 _RULES: dict[str, Callable[..., None]] = {
     name: rule
     for rule, names in (
-        (_Collective.keep, "broadcast_ send barrier monitored_barrier_"),
+        (_Collective.keep, "send barrier monitored_barrier_"),
+        (_Collective.broadcast, "broadcast_"),
         (_Collective.receive, "recv_ recv_any_source_"),
         (_Collective.reduce, "allreduce_ allreduce_coalesced_ reduce_"),
         (_Collective.gather, "allgather_ allgather_coalesced_ gather_"),

@@ -2,18 +2,18 @@
 
 import inspect
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
 
 from torchstray.compat import c10d
-from torchstray.compat.late_patching import PatchesFor
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
+from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import Machine
 from torchstray.devices.replacing import around, around_internal
 
+_ALL_RANKS = "`torchstray run` starts every rank."
 _ONLY_RANK = (
     "Only rank {} of {} ran, and the others were taken to hold the same values. To check what differs "
     "between ranks, such as the GPU that each one picks, use `torchstray run --gpus 2`."
@@ -25,6 +25,9 @@ def patches() -> Iterator[Patch]:
     yield around_internal(c10d.RENDEZVOUS_STORE, lambda *args, **kwargs: c10d.store_in_memory())
     store = dist.TCPStore  # type: ignore[attr-defined]
     yield around(store, "__init__", _open_store, "It would wait for the other ranks.")
+    for name in ("broadcast_object_list", "recv_object_list"):
+        for module in (dist, dist.distributed_c10d):
+            yield around(module, name, _objects_from, "An object of another rank cannot be made up.")
 
 
 def _new_group(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,28 +42,19 @@ def _new_group(machine: Machine, original: Function, /, *args: Any, **kwargs: An
     return group, store
 
 
+def _objects_from(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The list stays as it is, unless it holds only the places for what another rank would send."""
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    if (source := given.get("group_src")) is None:
+        is_own = (given.get("src") or 0) == dist.get_rank()
+    else:
+        is_own = source == dist.get_rank(given.get("group"))
+    if is_own and original.__name__ == "broadcast_object_list":
+        return original(*args, **kwargs)
+    if all(each is None for each in given["object_list"]):
+        raise NotSimulatedError.for_lack_of("an object from another rank in a dry run", _ALL_RANKS)
+    return None
+
+
 def _open_store(machine: Machine, original: Function, store: object, /, *args: Any, **kwargs: Any) -> None:
     original(store, "127.0.0.1", 0, is_master=True, wait_for_workers=False)
-
-
-def _alone(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> None:
-    original(**inspect.signature(original).bind(*args, **kwargs).arguments | {"use_dist": False})
-
-
-def _accept_plan(machine: Machine, original: Function, plans: Any, metadata: Any) -> Any:
-    """Torch answers with a list of errors, or in older versions with whether there are none."""
-    return [] if inspect.signature(original).return_annotation is not bool else True
-
-
-def _checkpoints(module: ModuleType) -> Iterator[Patch]:
-    yield around_internal(c10d.CHECKPOINT_RANKS, _alone)
-
-
-def _checkpoint_plans(module: ModuleType) -> Iterator[Patch]:
-    yield around_internal(c10d.CHECKPOINT_COVERAGE, _accept_plan)
-
-
-LATE_PATCHES: dict[str, PatchesFor] = {
-    c10d.CHECKPOINT_RANKS.module: _checkpoints,
-    c10d.CHECKPOINT_COVERAGE.module: _checkpoint_plans,
-}
