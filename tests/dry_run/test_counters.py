@@ -120,3 +120,22 @@ def test_a_retry_can_leave_a_test_to_the_program(shortened, tmp_path):
     """
     plan = Plan(unforced=frozenset([Location(str(tmp_path / "job.py"), 4)]))
     assert shortened(source, plan=plan).seen == []
+
+
+def test_a_buffer_is_full_only_when_it_is(shortened):
+    result = shortened(
+        """
+        items, others, size = [], [], 0
+        for step in range(100_000):
+            train()
+            if len(items) < 200:
+                items.append(step)
+            if size < 200:
+                others.append(step)
+                size += 1
+            seen.append(len(items) > 150)
+        assert len(items) == len(others) == len(seen)
+    """,
+        seconds_each=0.1,
+    )
+    assert (result.seen[0], result.seen[-1]) == (False, True)

@@ -139,3 +139,14 @@ def test_scripted_and_exported_code_is_unharmed(shortened):
         seen.append(torch.fx.symbolic_trace(Repeat())(torch.zeros(1)).item())
     """)
     assert result.seen == [2, 2]
+
+
+def test_a_slow_loop_over_weights_is_whole(shortened):
+    result = shortened(
+        """
+        for weight in nn.Sequential(*(nn.Linear(2, 2) for _ in [0] * 100)).cuda().parameters():
+            seen.append(nn.init.normal_(weight).dim())
+    """,
+        seconds_each=10,
+    )
+    assert len(result.seen) == 200

@@ -38,9 +38,15 @@ def failure_of(error: BaseException, stand_in_reads: Sequence[Location]) -> Fail
     is_check = is_deliberate and location is not None and _is_conditional(location, line)
     is_suspect = is_check or (not is_deliberate and _depends_on_counts(error, line))
     is_far_reaching = is_check or isinstance(error, OSError)
-    reads = [read for read in stand_in_reads if is_suspect and (is_far_reaching or _is_near(read, error))]
     summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
-    return Failure(summary, location, is_suspect, reads[-1] if reads else None, is_deliberate)
+    stack = tuple(
+        Location(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+    names_sizes = isinstance(error, ValueError | RuntimeError) and len(re.findall(r"\d+", summary)) > 1
+    reads = [read for read in stand_in_reads if is_suspect and (is_far_reaching or _is_near(read, stack))]
+    return Failure(
+        summary, location, stack, names_sizes, is_suspect, reads[-1] if reads else None, is_deliberate
+    )
 
 
 def _depends_on_counts(error: BaseException, line: str) -> bool:
@@ -75,8 +81,5 @@ def _is_assigned_somewhere(name: str, error: BaseException) -> bool:
     return location is not None and any(map(assignment.search, linecache.getlines(location.file)))
 
 
-def _is_near(read: Location, error: BaseException) -> bool:
-    places = traceback.walk_tb(error.__traceback__)
-    return any(
-        frame.f_code.co_filename == read.file and 0 <= line - read.line <= _NEAR for frame, line in places
-    )
+def _is_near(read: Location, stack: Sequence[Location]) -> bool:
+    return any(each.file == read.file and 0 <= each.line - read.line <= _NEAR for each in stack)

@@ -10,6 +10,9 @@ from torchstray.report.finding import Location
 if TYPE_CHECKING:
     from torchstray.running.options import Extra
 
+SECONDS_FOR_A_WHOLE_LOOP = 60.0
+"""How long a retry may spend on a loop in order not to cut it."""
+
 
 class UnusableJobError(Exception):
     """There is nothing of that name to run, or the user's files cannot be protected from it."""

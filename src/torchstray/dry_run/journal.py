@@ -36,6 +36,8 @@ class Forced:
 
     location: Location
     title: str
+    end_line: int
+    """Of the statement that it is the test of."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Failure:
 
     summary: str
     location: Location | None
+    stack: tuple[Location, ...]
+    names_sizes: bool
+    """Whether its message gives the sizes that did not match."""
     may_follow_cut: bool
     """Whether it is of a kind that missing iterations, or a branch taken early, can cause."""
     stand_in_read: Location | None

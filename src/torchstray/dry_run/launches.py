@@ -16,6 +16,8 @@ from torchstray.report.report import Report
 from torchstray.report.sources import Sources
 from torchstray.report.wording import printable
 
+_MOST_ATTEMPTS = 6
+
 
 @dataclass(frozen=True)
 class Result:
@@ -68,7 +70,7 @@ class _DryRun:
         """Launch until the program ends well, or fails in a way that no shortcut explains."""
         restore = self._overlay.snapshot()
         attempts = [launch(self._job, self._plan, self._overlay)]
-        while (last := attempts[-1]).failure and (retry := self._retry_for(last)):
+        while (last := attempts[-1]).failure and (retry := self._retry_after(attempts)):
             error = retries.described(last.failure, self._sources)
             _say(f"{error} may come from a shortcut. Launching again, {retry.change}.")
             restore()
@@ -76,24 +78,18 @@ class _DryRun:
             attempts.append(launch(self._job, self._plan, self._overlay))
         errors = tuple(finding for attempt in attempts[:-1] for finding in attempt.report.errors)
         last = replace(last, report=replace(last.report, findings=(*last.report.findings, *errors)))
-        if (doubt := self._doubt_about(attempts)) is None:
+        if (doubt := self._overlay_limit(last) or retries.doubt(attempts, self._sources)) is None:
             return last
         report = replace(last.report, caveats=(*last.report.caveats, doubt), complete=False)
         return replace(last, report=report, status=UNUSABLE)
 
-    def _retry_for(self, attempt: Launch) -> retries.Retry | None:
-        failure = attempt.failure
-        if failure is None or not failure.may_follow_cut or self._overlay.limit_behind(failure.summary):
+    def _retry_after(self, attempts: list[Launch]) -> retries.Retry | None:
+        if len(attempts) == _MOST_ATTEMPTS or self._overlay_limit(attempts[-1]):
             return None
-        return retries.next_retry(self._plan, attempt.cuts, attempt.forced, self._sources)
+        return retries.next_retry(self._plan, attempts, self._sources)
 
-    def _doubt_about(self, attempts: list[Launch]) -> str | None:
-        if failure := attempts[-1].failure:
-            limit = self._overlay.limit_behind(failure.summary)
-            return limit or retries.doubt(failure, attempts[-1].cuts, self._sources)
-        if self._plan.unforced and len(attempts) > 1 and (failure := attempts[-2].failure):
-            return retries.doubt_about_branch(failure, self._sources)
-        return None
+    def _overlay_limit(self, attempt: Launch) -> str | None:
+        return attempt.failure and self._overlay.limit_behind(attempt.failure.summary)
 
 
 def _is_refusal_to_overwrite(second: Launch) -> bool:

@@ -19,6 +19,7 @@ _BEST = re.compile(
 )
 _CLOCKS = ("time", "perf_counter", "monotonic")
 _COUNTING_CALLS = ("range", "trange", "enumerate", "count")
+_RESIZING = ("append", "appendleft", "insert", "pop", "popleft", "popitem")
 _ORDER = (CounterKind.PATIENCE, CounterKind.PROGRESS, CounterKind.TALLY, CounterKind.SIZE)
 
 Scope = ast.Module | ast.FunctionDef
@@ -85,6 +86,19 @@ class CounterNames:
             kind = CounterKind.PROGRESS if _PROGRESS.search(name) else CounterKind.TALLY
             owner = self._owner_of(name) if isinstance(node.target, ast.Name) else self._top
             owner._kinds[name] = CounterKind.PATIENCE if _PATIENCE.search(name) else kind
+
+
+def guards_a_container(node: ast.If) -> bool:
+    """Whether it is like `if len(items) < capacity: items.append(x)`, which only the true size may answer."""
+    tested = {ast.unparse(each) for each in ast.walk(node.test) if isinstance(each, ast.expr)}
+    for statement in (*node.body, *node.orelse):
+        match statement:
+            case ast.AugAssign(changed, ast.Add(), ast.Constant(1)) if ast.unparse(changed) in tested:
+                return not _PROGRESS.search(_name_of(changed) or "")
+            case ast.Expr(ast.Call(ast.Attribute(changed, method))) if method in _RESIZING:
+                if f"len({ast.unparse(changed)})" in tested:
+                    return True
+    return False
 
 
 def is_best_so_far(node: ast.expr) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from torchstray.dry_run.retries import SECONDS_FOR_A_WHOLE_LOOP
+from torchstray.dry_run.job import SECONDS_FOR_A_WHOLE_LOOP
 
 
 class Work(StrEnum):
@@ -29,7 +29,12 @@ class Patience:
     least: float
     """Otherwise it is cut after so many."""
 
-    def is_spent(self, seconds: float, seconds_left: float | None) -> bool:
+    iterations: int = 2
+    """But not before so many."""
+
+    def is_spent(self, iterations: int, seconds: float, seconds_left: float | None) -> bool:
+        if iterations < self.iterations:
+            return False
         if seconds_left is None:
             return seconds >= max(self.least, self.whole / 3)
         return seconds >= self.least and seconds + seconds_left > self.whole
@@ -44,7 +49,7 @@ _PATIENCE = {
     Work.WAITING: Patience(10.0, 3.0),
 }
 _AFTER_A_CUT = Patience(0.2, 0.1)
-_AFTER_A_FAILURE = Patience(1.5 * SECONDS_FOR_A_WHOLE_LOOP, 5.0)
+_AFTER_A_FAILURE = Patience(1.5 * SECONDS_FOR_A_WHOLE_LOOP, 5.0, iterations=4)
 _SECONDS_FOR_TWO_STEPS = 6.0
 
 ITERATIONS_FOR_A_LEAK = 6

@@ -82,7 +82,8 @@ class Runtime:
             answer = comparison.answer(left, right, context.activity.thread.loops)
             if answer is None or answer == natural or comparison.site.location in context.plan.unforced:
                 return natural
-            context.journal.add_once(Forced(comparison.site.location, comparison.site.title))
+            where = comparison.site
+            context.journal.add_once(Forced(where.location, where.title, where.end_line))
         except Exception as error:
             record_fault("following a counter", error)
             return natural

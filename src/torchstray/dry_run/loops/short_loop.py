@@ -143,7 +143,9 @@ class ShortLoop:
         self._work, self._seconds_each = work, (now - self._second_start) / (self.ran - 1)
         is_suspected = self.site.location in self._context.plan.patient_loops
         allowed = patience.patience_for(work, was_cut=steps_before is not None, is_suspected=is_suspected)
-        if not allowed.is_spent(now - self._start, total and self._seconds_each * (total - self.index - 1)):
+        if not allowed.is_spent(
+            self.ran, now - self._start, total and self._seconds_each * (total - self.index - 1)
+        ):
             return False
         if self._reported().wants_more and self.ran < patience.ITERATIONS_FOR_A_LEAK:
             return False
@@ -166,12 +168,11 @@ class ShortLoop:
             return Work.INSIDE_MODEL if current_phase() is Phase.FORWARD else Work.INFERENCE
         if workload.has_loader:
             return Work.LOADING
+        if not self.site.is_counted:  # It may go through weights, of which none must be left out.
+            return None
         if self._context.machine.operations - workload.operations_at_start >= self.ran:
             return Work.ARITHMETIC
-        is_waiting = (
-            "step" in self.site.title or "frame" in self.site.title or self.site.title == "while True"
-        )
-        return Work.WAITING if is_waiting and self._turning_points().thresholds else None
+        return Work.WAITING if self.site.counts_steps and self._turning_points().thresholds else None
 
     def _turning_points(self) -> TurningPoints:
         return turning_points(self._context.comparisons, self.tracks, self.index)

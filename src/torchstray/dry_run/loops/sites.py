@@ -13,6 +13,10 @@ class LoopSite(NamedTuple):
     """Its header: `for epoch in range(90)`."""
     is_whole: bool = False
     """A comment asks not to cut it."""
+    is_counted: bool = False
+    """It is a `while` loop, or one over a `range`."""
+    counts_steps: bool = False
+    """Its header names steps or frames, or nothing at all."""
 
     @property
     def location(self) -> Location:
@@ -41,8 +45,10 @@ class ComparisonSite(NamedTuple):
     left: tuple[str, str] | None
     """If this side may be a counter: a key that all tests of that variable share, and its `CounterKind`."""
     right: tuple[str, str] | None
-    is_exit: bool = False
+    is_exit: bool
     """It decides whether a loop is left."""
+    end_line: int
+    """Where the statement ends that it is the test of."""
 
     @property
     def location(self) -> Location:

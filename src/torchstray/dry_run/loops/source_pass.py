@@ -8,13 +8,14 @@ while step < steps:                     for () in R.repeat(site):
 """
 
 import ast
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torchstray.analysis.stack import is_installed
 from torchstray.diagnose.containment import contained
-from torchstray.dry_run.loops.counter_names import CounterNames, is_best_so_far
+from torchstray.dry_run.loops.counter_names import CounterNames, guards_a_container, is_best_so_far
 from torchstray.dry_run.loops.library_loops import functions_to_rewrite
 from torchstray.dry_run.loops.runtime import Runtime
 from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind, LoopSite
@@ -34,6 +35,8 @@ _OPERATORS = {
 }
 _COUNTING_CALLS = ("enumerate", "zip", "islice", "count")
 _PROGRESS_BARS = ("tqdm", "track", "progress_bar")
+_COUNTED = re.compile(r"^while |^for [^.]* in ([\w.]+\()*[\w.]*(range|count)\(")
+_OF_STEPS = re.compile(r"step|frame|^while True$")
 _LONGEST_TITLE = 60
 
 
@@ -63,6 +66,7 @@ class _Rewriter(ast.NodeTransformer):
         self._file, self._whole = file, whole
         self._names = CounterNames(tree, file)
         self._is_exit = self._is_header = False
+        self._end_line = 0
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if not is_compiled(node):
@@ -102,8 +106,11 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(loop, node)
 
     def visit_If(self, node: ast.If) -> ast.AST:
-        if not isinstance(node.body[-1], ast.Raise) or _leaves(node.body[-1]):  # As with `assert`.
-            node.test = self._test(node.test, is_exit=_leaves(node.body[-1]))
+        is_exit = _leaves(node.body[-1])
+        is_check = isinstance(node.body[-1], ast.Raise) and not is_exit  # As good as an `assert`.
+        if not (is_check or guards_a_container(node)):
+            with self._with(_end_line=node.end_lineno):
+                node.test = self._test(node.test, is_exit=is_exit)
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         return node
 
@@ -183,13 +190,15 @@ class _Rewriter(ast.NodeTransformer):
     def _site(self, node: ast.For | ast.While, title: str) -> ast.expr:
         header = node.iter if isinstance(node, ast.For) else node.test
         is_whole = self._whole.include(self._file, range(node.lineno, (header.end_lineno or node.lineno) + 1))
-        return _constant(LoopSite(self._file, node.lineno, _shortened(title), is_whole))
+        is_counted, counts_steps = (bool(each.search(title)) for each in (_COUNTED, _OF_STEPS))
+        return _constant(
+            LoopSite(self._file, node.lineno, _shortened(title), is_whole, is_counted, counts_steps)
+        )
 
     def _comparison(self, node: ast.expr, title: str, operator: str, *sides: Any) -> ast.expr:
-        left, right = sides
-        return _constant(
-            ComparisonSite(self._file, node.lineno, _shortened(title), operator, left, right, self._is_exit)
-        )
+        (left, right), end_line = sides, max(self._end_line, node.lineno)
+        place = self._file, node.lineno, _shortened(title)
+        return _constant(ComparisonSite(*place, operator, left, right, self._is_exit, end_line))
 
     @contextmanager
     def _with(self, **state: object) -> Iterator[None]:
