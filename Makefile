@@ -129,6 +129,7 @@ bench: $(VENV)/.tools $(FIELD_CHECK)/.ready
 	$(BIN)/python benchmarks/simulator.py
 	$(BIN)/python benchmarks/hollow.py
 	$(BIN)/python benchmarks/many_gpus.py
+	$(BIN)/python benchmarks/short_loops.py
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/check.py

@@ -48,7 +48,7 @@ def test_other_errors_are_the_programs_own(shortened, line):
 
 def test_a_check_of_a_made_up_value_names_the_line_that_read_it(shortened):
     failure = shortened("""
-        loss = torch.randn(1000, 1000, device="cuda").square().mean().item()
+        loss = torch.randn(4000, 4000, device="cuda").square().mean().item()
         assert loss < -1
     """).failure
     assert failure.stand_in_read.line == 2

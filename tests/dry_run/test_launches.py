@@ -158,3 +158,15 @@ def test_the_findings_are_those_of_run(launch, tmp_path, example):
         return finished.returncode, json.loads((tmp_path / "report.json").read_text())["findings"]
 
     assert findings("dry-run") == findings("run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_gives_the_report_so_far(dry_run, name):
+    finished = dry_run(f"""
+        import signal, time
+        model(torch.ones(4))
+        os.kill(os.getppid(), signal.{name})
+        time.sleep(200)
+    """)
+    assert finished.stderr.splitlines()[-1].startswith("1 error. The run is incomplete.")

@@ -25,6 +25,7 @@ arguments = TrainingArguments(
     bf16=True,
 )
 Trainer(model, arguments, train_dataset=Texts(), eval_dataset=Texts()).train()
-prompt = torch.tensor([[5, 6, 7]])  # mend: prompt = torch.tensor([[5, 6, 7]], device=model.device)
-model.eval().generate(prompt, max_new_tokens=1000, min_new_tokens=1000, do_sample=True)
+prompt = torch.tensor([[5, 6, 7]], device=model.device)
+text = model.eval().generate(prompt, max_new_tokens=1000, min_new_tokens=1000, do_sample=True)
+print(text.numpy())  # mend: print(text.cpu().numpy())
 print("job finished")
