@@ -27,6 +27,12 @@ foreach_copy_ = torch._foreach_copy_
 is_deterministic_mode_on = torch._C._get_deterministic_algorithms
 """`torch.are_deterministic_algorithms_enabled`, quick enough to ask before each call."""
 
+PROFILER_MARKS = (
+    torch.ops.profiler._record_function_enter_new,
+    torch.ops.profiler._record_function_exit._RecordFunction,
+)
+"""What `record_function` calls, which every optimizer's `step` and `zero_grad` use."""
+
 RECURRENT_OVERLOADS = tuple(
     f"{layer}.{overload}"
     for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu")

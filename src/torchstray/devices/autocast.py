@@ -1,6 +1,6 @@
 """On the device, its own autocast gives its dtypes, and `torch.autocast("cpu")` does nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
 from torchstray.devices.events import Cause, RefusedCall
 from torchstray.devices.machine import Machine
+from torchstray.devices.operator_hook import OperatorHook
 from torchstray.devices.placement import place_of, tensors_in
 from torchstray.devices.replacing import around
 
@@ -25,9 +26,10 @@ Casts = Callable[[Machine], dict[str, Cast]]
 """Gives the cast of each aten operator that has one."""
 
 
-def autocast_patch(backend: str, casts: Casts) -> Patch:
+def autocast_patch(backend: str, casts: Casts, *hooks: OperatorHook) -> Patch:
+    """`hooks` are added with the casts."""
     reason = "Autocast is set up when it is first used."
-    return around(torch, "set_autocast_enabled", partial(_set_enabled, casts), reason, backend=backend)
+    return around(torch, "set_autocast_enabled", partial(_set_enabled, casts, hooks), reason, backend=backend)
 
 
 def listed_casts(machine: Machine) -> dict[str, Cast]:
@@ -50,13 +52,23 @@ def to_float32(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return _cast_all(args, torch.float32)
 
 
-def _set_enabled(casts: Casts, machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> None:
+def _set_enabled(
+    casts: Casts,
+    hooks: Sequence[OperatorHook],
+    machine: Machine,
+    original: Function,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
     original(*args, **kwargs)
     if torch.is_autocast_enabled(machine.backend.name) or torch.is_autocast_enabled("cpu"):
         with machine.lock:
             if _autocast not in machine.wrappers:
                 machine.cleanup.enter_context(casts_registered(casts(machine)))
                 machine.wrap_calls(_autocast)
+                for hook in hooks:
+                    machine.hooks.add(hook)
 
 
 def _autocast(machine: Machine, device: torch.device, call: Callable[[], Any]) -> Any:

@@ -89,13 +89,15 @@ def compute(
     call: Callable[[], Any] | None = None,
 ) -> Any:
     """Run `func(*args, **kwargs)` on `device`, by way of `call` if that is given."""
-    call = call or partial(func, *args, **kwargs)
     if device is CPU:
-        return call()
+        return call() if call else func(*args, **kwargs)
     machine.operations += 1
+    hooks = machine.hooks.wanting(func, args, kwargs)
+    if not (hooks or call or machine.wrappers):
+        return func(*args, **kwargs)
+    call = call or partial(func, *args, **kwargs)
     for wrapper in machine.wrappers:
         call = partial(wrapper, machine, device, call)
-    hooks = machine.hooks.wanting(func, args, kwargs)
     return machine.hooks.run_call(hooks, ProgramCall(func, args, kwargs, device), call) if hooks else call()
 
 

@@ -53,11 +53,7 @@ def _run_quickly(machine: Machine, func: Function, args: tuple[Any, ...], kwargs
         device = common_tag(kwargs.values(), key, device) if plain else _UNCLEAR
     if device is None or device is CPU or device is _UNCLEAR:
         return run(machine, func, args, kwargs)
-    if machine.wrappers or machine.hooks.all:
-        result = compute(machine, device, func, args, kwargs)
-    else:
-        result = func(*args, **kwargs)
-        machine.operations += 1
+    result = compute(machine, device, func, args, kwargs)
     if type(result) is Tensor:
         try:
             storage = untyped_storage(result)

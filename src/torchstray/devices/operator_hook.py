@@ -176,8 +176,10 @@ class OperatorHooks:
             kernels = {name: partial(self._run_composite, name) for name in self._composites}
             self._registrations.enter_context(composite_hooks_registered(kernels))
 
-    def wanting(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[OperatorHook]:
+    def wanting(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[OperatorHook]:
         hooks = self._by_function.get(func, self._general)
+        if len(hooks) == 1:  # The usual case, and a comprehension costs a call of its own.
+            return hooks if hooks[0].wants(func, args, kwargs) else ()
         return [hook for hook in hooks if hook.wants(func, args, kwargs)]
 
     def run_call(self, hooks: Sequence[OperatorHook], call: ProgramCall, proceed: Callable[[], Any]) -> Any:

@@ -8,13 +8,14 @@ from torchstray.compat.autocast import Cast
 from torchstray.compat.operators import RECURRENT_OVERLOADS
 from torchstray.compat.patching import Patch
 from torchstray.devices.autocast import autocast_patch, listed_casts, to_float32, to_lower
+from torchstray.devices.cuda.library_autocast import LibraryAutocast
 from torchstray.devices.events import Cause, RefusedCall
 from torchstray.devices.machine import Machine
 from torchstray.devices.placement import place_of
 
 
 def patches() -> Iterator[Patch]:
-    yield autocast_patch("cuda", _casts)
+    yield autocast_patch("cuda", _casts, LibraryAutocast())
 
 
 def _casts(machine: Machine) -> dict[str, Cast]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchstray.compat.backing import untyped_storage
 from torchstray.compat.function_modes import parse_to, tensor_properties
+from torchstray.compat.operators import PROFILER_MARKS
 from torchstray.device_names import BACKENDS
 from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import natively
@@ -51,7 +52,7 @@ _COMPUTED_PROPERTIES = ("T", "H", "mT", "mH")
 
 def handlers() -> dict[Function, Handler]:
     properties = tensor_properties()
-    table: dict[Function, Handler] = {}
+    table: dict[Function, Handler] = dict.fromkeys(PROFILER_MARKS, natively)
     for name, descriptor in properties.items():
         if name not in _COMPUTED_PROPERTIES:
             table |= dict.fromkeys((descriptor.__get__, descriptor.__set__, descriptor.__delete__), natively)

@@ -38,13 +38,15 @@ def _update(names: Sequence[str], machine: Machine, original: Function, /, *args
     """Check an update's tensors at once. If they agree, none of its many small calls can be refused."""
     arguments = dict(zip(names, args, strict=False)) | kwargs
     counters = arguments.pop("state_steps", ())
-    device = common_tag(arguments.values(), machine.key, None)
+    with disable_torch_function():
+        device = common_tag(arguments.values(), machine.key, None)
+        counted_on = common_tag(counters, machine.key, None)
     # SGD makes its buffers in its first update, and they need tags and sites.
     buffers = arguments.get("momentum_buffer_list", ())
     if (
         not (isinstance(device, torch.device) and device is not CPU and is_alone())
         or any(buffer is None for buffer in buffers)
-        or common_tag(counters, machine.key, None) not in (None, _counter_place(arguments, device))
+        or counted_on not in (None, _counter_place(arguments, device))
         or arguments.get("capturable")
         or arguments.get("differentiable")
     ):

@@ -70,7 +70,7 @@ class RefusalHook(OperatorHook):
         if (
             self._functions is not None
             and has_full_precision(args)
-            and (not kwargs or has_full_precision(value for name, value in kwargs.items() if name != "out"))
+            and (not kwargs or has_full_precision(_without_out(kwargs).values()))
             and not (is_any_autocast_enabled() or is_deterministic_mode_on())
             and getattr(func, "__name__", None) not in self._functions
         ):
@@ -211,3 +211,8 @@ class RefusalHook(OperatorHook):
                 node.metadata[_FORWARD] = current_stack()
                 self._marked_nodes.add(node.name())
                 seen.is_concerned = True
+
+
+def _without_out(kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Under a dispatch mode a few functions forget to fill `out`, so its dtype must not bring one on."""
+    return {name: value for name, value in kwargs.items() if name != "out"} if "out" in kwargs else kwargs

@@ -9,7 +9,6 @@ from torchstray.devices.cuda.operators.deterministic import DeterministicForms
 from torchstray.devices.cuda.operators.fft import FftHook
 from torchstray.devices.cuda.operators.host_only import handlers
 from torchstray.devices.cuda.operators.kernels import CudaOnlyKernels
-from torchstray.devices.cuda.operators.library_autocast import LibraryAutocast
 from torchstray.devices.cuda.operators.recurrence import RecurrenceHook
 from torchstray.devices.machine import Machine
 from torchstray.devices.operator_hook import OperatorHook
@@ -20,7 +19,6 @@ __all__ = ["handlers", "hooks"]
 
 
 def hooks(machine: Machine) -> Iterator[OperatorHook]:
-    yield LibraryAutocast()
     yield DeterministicForms()
     yield AttentionHook(machine)
     yield RecurrenceHook(machine)
