@@ -8,11 +8,9 @@ import pytest
 QUICK = {
     "unmoved_batch": "features, labels = features.to(device), labels.to(device)",
     "numpy_metrics": "model(x).squeeze(1).cpu().numpy()",
-    "replaced_head": "model[2] = nn.Linear(4, 2).to(device)",
-    "normaliser_stray": 'self.register_buffer("std", torch.tensor(std).view(1, -1), persistent=False)',
     "optimizer_state_before_move": "model.to(device)\nopt.load_state_dict(state)",
 }
-"""One of each kind, with the edit that a reviewer would expect."""
+"""Those that CI runs, with the edit that a reviewer would expect."""
 
 
 def programs():

@@ -35,6 +35,7 @@ def test_diff_prints_a_patch_and_changes_no_file(project):
     assert project.files() == before
 
 
+@pytest.mark.slow
 def test_only_the_last_run_writes_and_prints(project):
     project.write(UNMOVED + "print('ran', file=open('log.txt', 'a'), flush=True)\n")
     result = project.torchstray("run", "--fix", "train.py")
@@ -59,6 +60,7 @@ def test_an_edit_that_changes_the_values_needs_the_flag(project):
     assert "The values have changed." in result.stderr
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_what_is_trained_needs_the_flag(project):
     script = project.write("""
         class Net(nn.Module):

@@ -24,6 +24,7 @@ from torchstray.compat.modules import own_buffers, own_children, own_parameters
 from torchstray.compat.rewriting import first_free_index
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices import machine as machines
+from torchstray.diagnose.containment import contained
 from torchstray.fixing.facts import Fact, Observation, Observations, Position, ValueKind, position_in
 from torchstray.report.finding import Location
 from torchstray.state.contents import Layout
@@ -39,6 +40,7 @@ _CONTAINERS: dict[type, ValueKind] = {list: ValueKind.LIST, tuple: ValueKind.TUP
 _DEVICE_NAME = re.compile(r"cpu|[a-z]{3,4}(:\d+)?")
 _MOST_ITEMS = 200
 """That are looked at in one container or model. An eighth as many at each level below, until none are."""
+_ACTIVITY = "watching a line to be fixed"
 _OTHER = Fact(ValueKind.OTHER)
 
 
@@ -94,16 +96,18 @@ class Probes:
     def _on_value(self, site: int, value: object) -> object:
         location, position = self._sites[site]
         if position is not None and (issubclass(type(value), Tensor) or self._is_due(site)):
-            seen = self.observations.setdefault(location, Observation())
-            seen.expressions.setdefault(position, set()).add(fact_of(value))
+            with contained(_ACTIVITY):
+                seen = self.observations.setdefault(location, Observation())
+                seen.expressions.setdefault(position, set()).add(fact_of(value))
         return value
 
     def _on_scope(self, site: int) -> None:
         if self._is_due(site):
             frame = sys._getframe(1)
-            variables = _readable(frame.f_globals | variables_of(frame))
-            seen = self.observations.setdefault(self._sites[site][0], Observation())
-            seen.add_variables({code: {fact_of(value)} for code, value in variables})
+            with contained(_ACTIVITY):
+                variables = _readable(frame.f_globals | variables_of(frame))
+                seen = self.observations.setdefault(self._sites[site][0], Observation())
+                seen.add_variables({code: {fact_of(value)} for code, value in variables})
 
     def _is_due(self, site: int) -> bool:
         """The first few visits, and then ever fewer."""

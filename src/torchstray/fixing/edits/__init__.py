@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from torchstray.diagnose.containment import contained
 from torchstray.fixing.code import Statement
 from torchstray.fixing.edits import at_origin, at_use, order, pasting, strays
 from torchstray.fixing.edits.candidate import Candidate
@@ -31,7 +32,10 @@ def statements_to_watch(fault: Fault) -> Iterator[Statement]:
 def candidates_for(fault: Fault) -> list[Candidate]:
     if fault.finding.rule in _NEED_A_DECISION:
         return []
-    found = [*_from_the_linter(fault), *_from_the_run(fault), *pasting.paste_help(fault)]
+    found: list[Candidate] = []
+    for propose in (_from_the_linter, _from_the_run, pasting.paste_help):
+        with contained("proposing an edit"):
+            found.extend(propose(fault))
     distinct: dict[object, Candidate] = {}
     for each in found:
         key = each.path, each.fix.edits
