@@ -99,12 +99,10 @@ def keep_own_state(optimizer: Any) -> None:
     optimizer._all_state_dicts = [optimizer.optim.state_dict()]
 
 
-def group_and_reduction(operator: Any, args: Sequence[Any]) -> tuple[Any, Any]:
-    """Of a call of a `c10d` operator, which gets them boxed. The reduction is None if it has none."""
-    given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
-    distributed: Any = torch.distributed
-    reduction = distributed.ReduceOp.RedOpType(given["reduce_op"].op()) if "reduce_op" in given else None
-    return distributed.ProcessGroup.unbox(given["process_group"]), reduction
+def group_of(operator: Any, args: Sequence[Any]) -> Any:
+    """Of a call of a `c10d` operator, which gets it boxed."""
+    position = [each.name for each in operator._schema.arguments].index("process_group")
+    return torch.distributed.ProcessGroup.unbox(args[position])
 
 
 def results_of(operator: Any, outputs: Any) -> Any:

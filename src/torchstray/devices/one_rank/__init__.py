@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torchstray.compat.late_patching import patched_on_import
 from torchstray.compat.patching import patched
 from torchstray.devices import machine as machines
-from torchstray.devices.one_rank import checkpoints, groups, launchers
-from torchstray.devices.one_rank.collectives import CollectiveHook
+from torchstray.devices.one_rank import checkpoints, collectives, groups, launchers
 
 
 @contextmanager
@@ -24,9 +23,9 @@ def one_rank() -> Iterator[None]:
     if not dist.is_available():
         yield
         return
-    machine.hooks.add(CollectiveHook())
+    machine.hooks.add(collectives.CollectiveHook())
     with (
-        patched([*groups.patches(), *launchers.patches()]),
+        patched([*groups.patches(), *collectives.patches(), *launchers.patches()]),
         patched_on_import(checkpoints.LATE_PATCHES | launchers.LATE_PATCHES),
         machine.hooks.watching_thread(),
     ):

@@ -1,6 +1,8 @@
 """The result of each collective if all ranks held what this one holds. No hollow page is touched."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +12,39 @@ from torch import Tensor
 
 from torchstray.compat import c10d
 from torchstray.compat.backing import dense_storage
+from torchstray.compat.hooks import around
 from torchstray.compat.operators import OperatorMode, describe, dispatch_mode_entered
+from torchstray.compat.patching import Patch
 from torchstray.devices.operator_hook import OperatorCall, OperatorHook, Proceed, Stage
 from torchstray.devices.placement import tensors_in
 from torchstray.state.values import STAND_IN, set_values, values_in
 
 _aten = torch.ops.aten
 _MOST_REAL_BYTES = 256 * 2**20
+_is_sum = ContextVar("is_sum", default=True)
+"""Of the running collective. Any other reduction of equal values, such as a mean, leaves them as they are."""
+
+
+@contextmanager
+def _reducing(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """Given the arguments of a process group's method, or of a functional collective."""
+    is_sum = True
+    for each in (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values())):
+        if isinstance(each, dist.ReduceOp | dist.ReduceOp.RedOpType):
+            is_sum = each == dist.ReduceOp.SUM
+        elif isinstance(each, str) and each in ("avg", "min", "max", "product"):
+            is_sum = False
+    token = _is_sum.set(is_sum)
+    try:
+        yield
+    finally:
+        _is_sum.reset(token)
+
+
+def patches() -> Iterator[Patch]:
+    for name in c10d.COLLECTIVES:
+        if "reduce" in name and hasattr(dist.ProcessGroup, name):
+            yield around(dist.ProcessGroup, name, _reducing, "Torch 2.9 hides the reduction from a mode.")
 
 
 class CollectiveHook(OperatorHook):
@@ -30,7 +58,7 @@ class CollectiveHook(OperatorHook):
             rule(collective, *call.args[:2])
             return c10d.results_of(call.operator, call.args[0])
         if namespace in c10d.FUNCTIONAL_NAMESPACES and (composite := describe(call.operator).composite):
-            with dispatch_mode_entered(_Parts(self, call, proceed)):
+            with _reducing(*call.args), dispatch_mode_entered(_Parts(self, call, proceed)):
                 return composite(*call.args, **call.kwargs)
         return proceed(call)
 
@@ -60,7 +88,7 @@ class _Collective:
 
     def __init__(self, call: OperatorCall, proceed: Proceed) -> None:
         self._call, self._proceed = call, proceed
-        group, self._reduction = c10d.group_and_reduction(call.operator, call.args)
+        group = c10d.group_of(call.operator, call.args)
         self._size, self._rank = group.size(), group.rank()
 
     def keep(self, *_: object) -> None:
@@ -76,7 +104,7 @@ class _Collective:
 
     def reduce(self, tensors: list[Tensor], _: object = None) -> None:
         for tensor in tensors:
-            if self._reduction == dist.ReduceOp.SUM and tensor.dtype is not torch.bool:
+            if _is_sum.get() and tensor.dtype is not torch.bool:
                 self._run(_aten.mul_.Scalar, tensor, self._size)
             _mark_as_stand_in(tensor)
 
