@@ -84,12 +84,13 @@ def test_accumulated_gradients_are_applied_twice_before_the_cut(shortened):
     assert shortened(source, seconds_each=0.1).seen == [7, 15, 9999]
 
 
-def test_the_best_model_is_saved_although_made_up_results_do_not_improve(shortened):
-    result = shortened("""
+@pytest.mark.parametrize("zero", ["0.0", "torch.zeros(1).cuda()"])
+def test_the_best_model_is_saved_although_made_up_results_do_not_improve(shortened, zero):
+    result = shortened(f"""
         best = 0.0
         for epoch in range(90):
             train()
-            accuracy = 0.0
+            accuracy = {zero}
             if accuracy > best:
                 seen.append(epoch)
     """)

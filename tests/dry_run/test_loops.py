@@ -18,6 +18,8 @@ from torchstray.report.finding import Location
         ("(2 * each for each in range(1000))", [0, 2, 4]),
         ("itertools.count(7)", [7, 8, 9]),
         ("['a', 'b', 'c', 'd', 'e']", list("abcde")),
+        ("enumerate(dict.fromkeys('abcde'))", [list(each) for each in enumerate("abcde")]),
+        ("dict.fromkeys(range(1000)).keys()", [0, 1, 999]),
     ],
 )
 def test_a_training_loop_runs_its_first_iterations_and_its_last(shortened, iterable, expected):
@@ -150,3 +152,10 @@ def test_a_slow_loop_over_weights_is_whole(shortened):
         seconds_each=10,
     )
     assert len(result.seen) == 200
+
+
+def test_a_comprehension_that_samples_is_cut(shortened):
+    result = shortened("""
+        seen += [(infer(), each)[1] for each in range(50_000)]
+    """)
+    assert result.seen == [0, 1, 49_999]

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -16,6 +17,9 @@ from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL,
 from torchstray.report.choices import SettingError
 from torchstray.report.finding import Location
 from torchstray.report.settings import place_of_loop
+
+if TYPE_CHECKING:
+    from torchstray.running.options import Extra
 
 
 def _places(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> tuple[Location, ...]:
@@ -51,6 +55,7 @@ def _places(_context: click.Context, _option: click.Parameter, texts: Sequence[s
     help="Do not cut the loop on that line.",
 )
 @click.option("--strict", is_flag=True, help="Stop at the first mismatch, as a GPU does.")
+@click.option("--repair", is_flag=True, help="Repair each model as it is used, and list what was mended.")
 @click.option("--profile", is_flag=True, help="Say what limits a step, and how long the job would take.")
 @fixing_options
 @reporting_options(stderr=True, near="script")
@@ -65,6 +70,7 @@ def dry_run(
     gpu_memory: int | None,
     whole: tuple[Location, ...],
     strict: bool,
+    repair: bool,
     profile: bool,
     fixing: Fixing | None,
     reporting: Reporting,
@@ -81,6 +87,8 @@ def dry_run(
     require_count(device, gpus)
     if profile or gpu_model or gpu_memory:
         require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
+    if fixing and repair:
+        raise click.UsageError("--fix and --diff do not work with --repair, which hides what needs fixing.")
     job = dry_running.Job(
         script,
         args,
@@ -92,6 +100,7 @@ def dry_run(
         gpu_model=gpu_model or DEFAULT_GPU_MODEL,
         gpu_memory=gpu_memory,
         whole=(*whole, *reporting.settings.whole_loops),
+        extras=_repairs() if repair else (),
     )
     try:
         job, fixed = _fixed(job, fixing, reporting) if fixing else (job, "")
@@ -100,6 +109,12 @@ def dry_run(
         raise UnusableInput(str(error)) from None
     status = reporting.publish(replace(result.report, summary=result.report.summary + fixed))
     sys.exit(status or result.status)
+
+
+def _repairs() -> tuple["Extra", ...]:
+    from torchstray.mend.automatic import repairing  # It imports torch, which this process otherwise spares.
+
+    return (repairing,)
 
 
 def _fixed(job: dry_running.Job, fixing: Fixing, reporting: Reporting) -> tuple[dry_running.Job, str]:

@@ -15,7 +15,7 @@ _OF_COUNTS = (ArithmeticError, AssertionError, IndexError, StopIteration, Unboun
 _OF_SIZES = re.compile(
     r"size|shape|length|samples|empty|enough|too many|population|at least|out of (range|bounds)"
     r"|\bnan\b|infinit|StopIteration|only one class|number of|no data|negative|tried to step"
-    r"|broadcast|dimension|not found",
+    r"|broadcast|zip\(\)|dimension|not found",
     re.IGNORECASE,
 )
 _OF_LAYERS = re.compile(r"cannot be multiplied|normalized_shape|to have \d+ channels|size mismatch for|dtype")

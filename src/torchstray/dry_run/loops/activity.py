@@ -29,6 +29,8 @@ class Workload:
     repeats_calls: bool = False
     """Whether a module was called in two iterations. A loop over layers calls each of them once."""
     has_loader: bool = False
+    builds: bool = False
+    """Whether a module or an optimizer was made."""
     steps: int = 0
     training_iterations: int = 0
     latest_training: int = -1
@@ -69,6 +71,10 @@ class Activity(Watch):
         elif self._awaits_evaluation and self._is_evaluated(module):
             self._awaits_evaluation = False
             self._journal.add_once(Reached.EVALUATION)
+
+    def on_construct(self, new: nn.Module | Optimizer) -> None:
+        for loop in self.thread.loops:
+            loop.workload.builds = True
 
     def on_backward(self, roots: Sequence[Tensor]) -> None:
         self._note_training(steps=0)

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+from torch import Tensor
+
+from torchstray.compat.storage import disable_torch_function
 from torchstray.dry_run.loops.counters import Counter, RunningLoop, Track
 from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind
 
@@ -69,8 +72,10 @@ class Comparison:
         if self.is_early_exit and not all(loop.is_at_last_stop for loop in loops):
             return None
         if self.site.operator not in _ORDERINGS and self._was_passed(before, loops):
-            return self.site.operator not in _NEGATED
-        return bool(self._compare(*operands))
+            answer = self.site.operator not in _NEGATED
+        else:
+            answer = bool(self._compare(*operands))
+        return None if answer == self._compare(left, right) else answer
 
     def turning_points(self, counter: Counter, track: Track, after: int) -> Iterator[int]:
         """The iterations of a loop, later than `after`, at which the answer will change."""
@@ -144,14 +149,20 @@ class BestSoFar:
         self._answers: set[bool] = set()
 
     def answer(self, left: Any, right: Any, loops: Sequence[RunningLoop]) -> bool | None:
-        numbers = as_number(left), as_number(right)
+        numbers = _as_result(left), _as_result(right)
         if None in numbers:
             return None
         compare = OPERATORS[self.site.operator]
-        answer = bool(compare(*numbers))
+        answer = natural = bool(compare(*numbers))
         if not self._answers and numbers == (0, 0):  # A real accuracy would beat the 0 that `best` starts at.
             answer = compare(0, 1) if self.site.left else compare(1, 0)
         elif self._answers == {answer} and loops and loops[0].is_at_last_stop and not self.site.is_exit:
             answer = not answer
         self._answers.add(answer)
-        return answer
+        return None if answer == natural else answer
+
+
+def _as_result(value: object) -> float | None:
+    """An accuracy is often left in a tensor. The program does not see it being read."""
+    with disable_torch_function():
+        return as_number(value.item() if isinstance(value, Tensor) and value.numel() == 1 else value)

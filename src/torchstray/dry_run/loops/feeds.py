@@ -43,6 +43,10 @@ class Feeds:
     def has_loader_in_body(self) -> bool:
         return any(each.total and each.position < each.total for each in self._in_body)
 
+    def are_distinct(self, index: int) -> bool:
+        """Whether the items are a few things that may each get their own treatment."""
+        return any(each.is_distinct for each in self._steady(index))
+
     def total(self, index: int) -> int | None:
         """How many items there are, as far as is known."""
         totals = [each.total - feed.base for each, feed in self._steady(index).items() if each.total]

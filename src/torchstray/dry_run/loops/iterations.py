@@ -33,7 +33,11 @@ class Iterations:
         while loops and loops[-1] is not loop and loop in loops:
             loops[-1].end()  # A pass over a loader that goes on in this loop's next iteration.
         loop.finish_iteration()
-        item = next(self._items)
+        try:
+            item = next(self._items)
+        except BaseException:
+            loop.end()  # A traceback may keep this iterator alive.
+            raise
         if not loop.begin_iteration():
             raise StopIteration
         return item

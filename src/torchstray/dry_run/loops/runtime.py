@@ -1,12 +1,10 @@
 """What rewritten code calls."""
 
 import itertools
-from collections.abc import Mapping
 from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
@@ -20,16 +18,6 @@ from torchstray.dry_run.loops.short_loop import Context, ShortLoop
 from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind, LoopSite
 from torchstray.dry_run.loops.sources import call_skippably, skippable
 
-_NEVER_CUT = (
-    str,
-    bytes,
-    dict,
-    set,
-    frozenset,
-    *(type(view({})) for view in (dict.items, dict.keys, dict.values)),
-)
-_MOST_DISTINCT = 32
-"""A list this short may hold things that each get their own treatment, such as models or names."""
 _IDLE_EXECUTIONS = 100
 """A loop that has ended so often with no call of a model is left alone from then on, for speed."""
 _RESUMED_ITERATIONS = 2
@@ -46,7 +34,7 @@ class Runtime:
 
     def over(self, site: tuple[Any, ...], iterable: Any) -> Any:
         """What `for ... in iterable` iterates over."""
-        if (context := self._active_context()) is None or self._is_left_alone(site, iterable):
+        if self._idle.get(site, 0) > _IDLE_EXECUTIONS or (context := self._active_context()) is None:
             return iterable
         loop_site = LoopSite(*site)
         if functions_to_rewrite(loop_site.file):
@@ -75,14 +63,16 @@ class Runtime:
 
     def compare(self, site: tuple[Any, ...], left: Any, right: Any) -> Any:
         natural = OPERATORS[site[3]](left, right)
-        if (context := self._context) is None or is_dynamo_compiling() or isinstance(natural, Tensor):
+        if (context := self._active_context()) is None:
+            return natural
+        if (loops := context.activity.thread.loops) and loops[-1].is_dormant:
             return natural
         try:
             comparison = self._comparisons.get(site) or self._add_comparison(context, site)
-            answer = comparison.answer(left, right, context.activity.thread.loops)
-            if answer is None or answer == natural or comparison.site.location in context.plan.unforced:
-                return natural
+            answer = comparison.answer(left, right, loops)
             where = comparison.site
+            if answer is None or where.location in context.plan.unforced:
+                return natural
             context.journal.add_once(Forced(where.location, where.title, where.end_line))
         except Exception as error:
             record_fault("following a counter", error)
@@ -95,14 +85,6 @@ class Runtime:
 
     def _active_context(self) -> Context | None:
         return None if is_dynamo_compiling() or get_worker_info() else self._context
-
-    def _is_left_alone(self, site: tuple[Any, ...], iterable: Any) -> bool:
-        kind = type(iterable)
-        if kind in _NEVER_CUT or self._idle.get(site, 0) > _IDLE_EXECUTIONS:
-            return True
-        if kind in (list, tuple) and len(iterable) <= _MOST_DISTINCT:
-            return not (iterable and isinstance(iterable[0], Tensor | Mapping | int | float))
-        return False
 
     def _end(self, site: tuple[Any, ...], loop: ShortLoop) -> None:
         self._idle[site] = 0 if loop.is_busy else self._idle.get(site, 0) + 1

@@ -85,6 +85,13 @@ class ShortLoop:
             work.has_loader or work.latest_training >= 0 or self._context.activity.calls > work.calls_at_start
         )
 
+    @property
+    def is_dormant(self) -> bool:
+        """Whether it has long done nothing that could get it cut, so that its counters do not matter."""
+        return self.ran > _IDLE_STRIDE and not (
+            self.site.counts_steps or self.is_late or self.is_busy or self._work
+        )
+
     def finish_iteration(self) -> None:
         self.is_fetching = True
         if self.ran and ((is_busy := self.is_busy) or not self.ran % _IDLE_STRIDE):
@@ -135,7 +142,9 @@ class ShortLoop:
 
     def _is_time_to_cut(self) -> bool:
         total = self.feeds.total(self.index)
-        if self.site.is_whole or (total is not None and total - self.index <= 2):
+        if self.site.is_whole or self.feeds.are_distinct(self.index):
+            return False
+        if total is not None and total - self.index <= 2:
             return False
         if (work := self._kind_of_work()) is None:
             return False
@@ -168,7 +177,7 @@ class ShortLoop:
             return Work.INSIDE_MODEL if current_phase() is Phase.FORWARD else Work.INFERENCE
         if workload.has_loader:
             return Work.LOADING
-        if not self.site.is_counted:  # It may go through weights, of which none must be left out.
+        if not self.site.is_counted or workload.builds:  # No layer or weight must be left out.
             return None
         if self._context.machine.operations - workload.operations_at_start >= self.ran:
             return Work.ARITHMETIC

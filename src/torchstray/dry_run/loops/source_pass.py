@@ -9,8 +9,11 @@ while step < steps:                     for () in R.repeat(site):
 
 import ast
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from torchstray.analysis.stack import is_installed
@@ -48,7 +51,7 @@ class LoopPass:
         self._whole = whole
 
     def wants(self, file: str) -> bool:
-        return not is_installed(file) or bool(functions_to_rewrite(file))
+        return _is_the_programs(file) or bool(functions_to_rewrite(file))
 
     def rewrite(self, tree: ast.Module, file: str) -> None:
         with contained("rewriting loops"):
@@ -118,6 +121,15 @@ class _Rewriter(ast.NodeTransformer):
         node.test = self._test(node.test, is_exit=False)
         node.body, node.orelse = self.visit(node.body), self.visit(node.orelse)
         return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        first = node.generators[0]
+        title = f"[... for {ast.unparse(first.target)} in {ast.unparse(first.iter)}]"
+        if _has_call([node.elt]) and not first.is_async and not _yields([node]):
+            is_whole = self._whole.include(self._file, range(node.lineno, (node.end_lineno or 0) + 1))
+            site = _constant(LoopSite(self._file, node.lineno, _shortened(title), is_whole))
+            first.iter = _call("over", first.iter, site, self._header(first.iter))
+        return self.generic_visit(node)
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         """Its conditions select data."""
@@ -210,6 +222,16 @@ class _Rewriter(ast.NodeTransformer):
             vars(self).update(before)
 
 
+def _is_the_programs(file: str) -> bool:
+    """Its loops matter wherever it is. But `pip install --target` puts libraries outside `site-packages`."""
+    return not is_installed(file) and not any(map(_holds_libraries, Path(file).absolute().parents))
+
+
+@cache
+def _holds_libraries(folder: Path) -> bool:
+    return str(folder) in sys.path[1:] and any(folder.glob("*.dist-info"))
+
+
 def _call(method: str, place: ast.expr, *args: ast.expr) -> ast.Call:
     function = ast.Attribute(ast.Name(RUNTIME, ast.Load()), method, ast.Load())
     # Python gives a method call the line on which the attribute ends.
@@ -230,7 +252,7 @@ def _has_constant(node: ast.Compare) -> bool:
     return any(isinstance(each, ast.Constant) for each in (node.left, *node.comparators))
 
 
-def _has_call(body: list[ast.stmt]) -> bool:
+def _has_call(body: Collection[ast.AST]) -> bool:
     calls = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.Call))
     return any(getattr(call.func, "id", None) != PROBE for call in calls)
 

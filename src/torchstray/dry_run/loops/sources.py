@@ -4,7 +4,7 @@ import itertools
 import operator
 import sys
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +13,17 @@ from torch import Tensor
 
 Notify = Callable[["Source"], None]
 
-_CHEAP_TO_SKIP = (list, tuple, Tensor, *(type(each) for each in (iter(range(0)), iter([]), reversed([]))))
+_COLLECTIONS = (
+    list,
+    tuple,
+    str,
+    set,
+    dict,
+    *(type(view({})) for view in (dict.items, dict.keys, dict.values)),
+)
+_ITERATORS = tuple(type(each) for each in (iter(range(0)), iter([]), reversed([]), reversed(())))
+_CHEAP_TO_SKIP = (*_COLLECTIONS, *_ITERATORS, Tensor)
+_MOST_DISTINCT = 32
 
 
 @dataclass
@@ -36,6 +46,8 @@ class Source:
         self.total = total
         self.position = 0
         """The index of the item that would come next."""
+        self.is_distinct = False
+        """Whether its few items may each get their own treatment, as models or names do."""
         self._route: Route | None = None
         self._base = 0
 
@@ -96,7 +108,10 @@ def skippable(iterable: Any, notify: Notify) -> Any:
         return Numbers(iterable, notify)
     if kind in _CHEAP_TO_SKIP or (kind.__name__, kind.__module__) == ("ndarray", "numpy"):
         items = iter(iterable)
-        return Items(items, notify, length_of(iterable) or operator.length_hint(items))
+        source = Items(items, notify, length_of(iterable) or operator.length_hint(items))
+        if kind in _COLLECTIONS and 0 < len(iterable) <= _MOST_DISTINCT:
+            source.is_distinct = not isinstance(next(iter(iterable)), Tensor | Mapping | int | float)
+        return source
     if any(each.__name__ == "tqdm" for each in kind.__mro__):
         inner = vars(iterable).get("iterable")
         if type(inner) is range or type(inner) in _CHEAP_TO_SKIP:
