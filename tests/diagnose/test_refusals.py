@@ -100,6 +100,12 @@ ON_MPS = {
     """,
     "float64 by name": """
         total = torch.zeros(2, dtype=torch.float64, device="mps")  # error: unsupported-dtype
+        total + torch.ones(2, dtype=total.dtype, device="mps")
+    """,
+    "a loss with no kernel": """
+        net, loss = nn.Linear(2, 2).to("mps"), nn.MultiMarginLoss()
+        x, labels = torch.ones(1, 2, device="mps"), torch.tensor([1], device="mps")
+        loss(net(x), labels).backward()  # error: unsupported-operation
     """,
     "float64 buffer": """
         net = nn.Linear(2, 2)

@@ -36,6 +36,8 @@ def test_it_is_the_only_accelerator(mac):
     torch.mps.synchronize()
     end.record()
     assert start.elapsed_time(end) > 0
+    with torch.Stream():
+        assert torch.accelerator.current_stream().record_event(torch.Event(x.device, blocking=True)).query()
 
 
 def test_a_mac_has_one_gpu():

@@ -8,7 +8,7 @@ from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Backend
 from torchstray.devices.machine import Machine
 from torchstray.devices.mixing.storage import checked_set
-from torchstray.devices.mps import autocast, runtime
+from torchstray.devices.mps import autocast, runtime, streams
 from torchstray.devices.mps.dtypes import CONVERSIONS, Float64Hook, checked_conversion, checked_type
 from torchstray.devices.mps.kernels import MissingKernels
 from torchstray.devices.mps.pooling import PoolingHook
@@ -18,6 +18,7 @@ from torchstray.devices.refusals.hook import RefusalHook
 
 def _patches(machine: Machine) -> Iterator[Patch]:
     yield from runtime.patches(machine)
+    yield from streams.patches()
     yield autocast.patch()
     yield checked_set()
 

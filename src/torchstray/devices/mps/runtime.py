@@ -1,6 +1,5 @@
 """`torch.mps`, `torch.backends.mps`, and `torch.accelerator` on a Mac."""
 
-import time
 from collections.abc import Iterator
 
 import torch
@@ -15,26 +14,6 @@ from torchstray.devices.replacing import not_simulated, replace_functions, retur
 _NO_METAL = "There is no Metal to ask."
 _MACOS = (15, 0)
 _RECOMMENDED_BYTES = 12 * 2**30
-
-
-class _Event:
-    """`torch.mps.Event`. All work is done at once, so it tells the time on the CPU."""
-
-    def __init__(self, enable_timing: bool = False) -> None:
-        self._recorded_at = 0.0
-
-    def record(self) -> None:
-        self._recorded_at = time.perf_counter()
-
-    def wait(self) -> None: ...
-
-    def synchronize(self) -> None: ...
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end_event: "_Event") -> float:
-        return 1000 * (end_event._recorded_at - self._recorded_at)
 
 
 def patches(machine: Machine) -> Iterator[Patch]:
@@ -58,7 +37,6 @@ def patches(machine: Machine) -> Iterator[Patch]:
         ((BINDINGS,), _BINDINGS),
     ):
         yield from replace_functions(targets, functions, _NO_METAL, backend="mps")
-    yield Patch(torch.mps, "Event", _Event, _NO_METAL)
     yield from generator_patches("mps")
 
 
@@ -102,5 +80,4 @@ _BINDINGS: dict[str, Function] = {
     "_accelerator_exchangeDevice": _select,
     "_accelerator_maybeExchangeDevice": _select,
     "_accelerator_synchronizeDevice": returns(None),
-    "_accelerator_getStream": lambda machine, index: torch.Stream(device="cpu"),
 }

@@ -38,11 +38,16 @@ class RefusalBlame(Observer):
     def __init__(self, finding_set: FindingSet) -> None:
         self._finding_set = finding_set
         self._notes: dict[Hashable, str] = {}
+        self._has_float64 = False
 
     def on_refused_call(self, refused: RefusedCall) -> None:
         context = RefusalContext(refused, current_stack())
         if context.is_expected:
             raise refused.error
+        if refused.cause is Cause.FLOAT64:
+            if self._has_float64 and dtypes.copies_a_dtype(context):
+                return
+            self._has_float64 = True
         key = context.stack, refused.forward, refused.cause
         if key not in self._notes:
             if len(self._notes) > _MOST_REMEMBERED:

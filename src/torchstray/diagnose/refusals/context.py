@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchstray.analysis.scopes import UNKNOWN, Scope, is_a, node_at, node_that_made
 from torchstray.analysis.source import calls_to, enclosing, is_probe, statement_at
@@ -158,6 +158,8 @@ class RefusalContext:
         if any(is_wanted(each) and node_that_made(each) is part for each in self.refused.operands):
             return True
         match part:
+            case ast.Call(layer) if is_a(self.value(layer), nn.Module):
+                return any(map(is_wanted, self.refused.operands))
             case ast.Attribute(inner, name) | ast.Call(ast.Attribute(inner, name)):
                 return name not in _NOT_TENSORS and self._is_tensor(inner, is_wanted)
             case ast.BinOp(left, _, right):

@@ -62,6 +62,11 @@ def blame_float64(context: RefusalContext) -> Finding:
     )
 
 
+def copies_a_dtype(context: RefusalContext) -> bool:
+    """Whether it is like `torch.ones(n, dtype=x.dtype)`, where float64 follows from an earlier fault."""
+    return any(isinstance(part, ast.Attribute) and part.attr == "dtype" for part in operands_of(context.node))
+
+
 def blame_type_name(context: RefusalContext) -> Finding:
     remedy = None
     match context.node:

@@ -3,7 +3,9 @@
 import ast
 
 import torch
+from torch import nn
 
+from torchstray.analysis.scopes import is_a
 from torchstray.analysis.source import statement_at
 from torchstray.devices.events import Cause
 from torchstray.diagnose.refusals.context import RefusalContext, operands_of
@@ -11,6 +13,11 @@ from torchstray.report.finding import Finding
 from torchstray.rules import Rule, remedies
 
 MATH_KERNEL = "torch.nn.attention.SDPBackend.MATH"
+_WAYS_AROUND = {
+    "_nested_tensor_from_mask": "torch.backends.mha.set_fastpath_enabled(False)  # before this line",
+    "quantized": "model(x.cpu())  # keep a quantized model and its inputs on the CPU",
+}
+"""By how an operator's name starts, for those that torch calls deep inside a layer."""
 
 
 def blame_missing_kernel(context: RefusalContext) -> Finding:
@@ -20,15 +27,14 @@ def blame_missing_kernel(context: RefusalContext) -> Finding:
         else "refuses these arguments of {}"
     )
     message = f"{context.backend} {lack.format(context.subject)}"
-    return context.finding(Rule.UNSUPPORTED_OPERATION, message, on_the_cpu(context))
+    known = (remedy for start, remedy in _WAYS_AROUND.items() if context.refused.operation.startswith(start))
+    return context.finding(Rule.UNSUPPORTED_OPERATION, message, next(known, None) or on_the_cpu(context))
 
 
 def on_the_cpu(context: RefusalContext) -> str:
     """The statement, with the refused call made on copies on the CPU."""
     back, call = f"to({context.device})", context.node
-    # A layer's weights would stay on the device.
-    has_weights = context.layers_between != 0 and len(context.refused.operands) > 1
-    parts = [] if has_weights or context.layers_between not in (0, 1) else context.tensor_parts()
+    parts = context.tensor_parts() if context.is_direct or _calls_layer_without_state(context) else []
     if not parts:
         return f"layer(x.cpu()).{back}  # for what calls `{context.refused.operation}`, kept on the CPU"
     if isinstance(call, ast.Call) and remedies.called_name(call).endswith("_"):
@@ -37,6 +43,15 @@ def on_the_cpu(context: RefusalContext) -> str:
     if context.has_one_result:
         return str(context.with_each(parts, "cpu()", back))
     return f"{context.with_each(parts, 'cpu()')}  # then .{back} on each result that goes back"
+
+
+def _calls_layer_without_state(context: RefusalContext) -> bool:
+    """A layer's weights would stay on the device."""
+    if context.layers_between != 1 or not isinstance(context.node, ast.Call):
+        return False
+    if is_a(layer := context.value(context.node.func), nn.Module):
+        return not [*layer.parameters(), *layer.buffers()]
+    return len(context.refused.operands) == 1
 
 
 def blame_attention_setting(context: RefusalContext) -> Finding:
