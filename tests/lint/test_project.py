@@ -178,3 +178,33 @@ def test_one_name_does_not_load_a_whole_library(check, tmp_path, monkeypatch):
     check(files, "net.py")
     assert str(tmp_path / "zoo/__init__.py") in read
     assert len(read) < 10
+
+
+NET = "import torch\n" + BODY.format(base="torch.nn.Module", torch="torch")
+SETS_DEFAULT = "torch.set_default_tensor_type('torch.cuda.FloatTensor')"
+
+
+def test_a_script_sets_the_default_device_for_its_whole_project(check):
+    assert paths(check({"models/net.py": NET, "train.py": f"import torch\n{SETS_DEFAULT}"})) == []
+
+
+def test_a_class_sets_the_default_device_only_for_its_folder(check):
+    trainer = f"import torch\nclass Trainer:\n    def start(self):\n        {SETS_DEFAULT}"
+    files = {"zoo/__init__.py": "", "zoo/text/__init__.py": "", "zoo/text/trainer.py": trainer}
+    checker = check(files | {"zoo/net.py": NET, "zoo/text/net.py": NET.replace("Net", "Reader")})
+    assert paths(checker) == ["Net.eye"]
+
+
+@pytest.mark.parametrize(("count", "warnings"), [(2, 2), (20, 0)])
+def test_a_guess_about_callers_is_only_a_note_in_a_large_library(check, count, warnings):
+    cache = """
+        import torch
+        class Grid(torch.nn.Module):
+            grid = None
+            def forward(self, x):
+                if self.grid is None:
+                    self.grid = torch.arange(4, device=x.device)
+                return x + self.grid
+    """
+    checker = check({f"grid{index}.py": cache for index in range(count)})
+    assert (len(checker.diagnostics), len(paths(checker))) == (count, warnings)

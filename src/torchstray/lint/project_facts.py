@@ -1,5 +1,6 @@
 """What one file of a project says about the findings in all the others."""
 
+import ast
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -7,10 +8,13 @@ from pathlib import Path
 
 from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.flow.trace import Trace
+from torchstray.lint.project import File
 from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 _MAX_LINE = 300
+_FILES_OF_A_LIBRARY = 20
+"""So many files with modules hold the callers of most of them, and guesses would drown the other findings."""
 _MODEL = r"(?:model|net|network|module|encoder|decoder|generator|discriminator|policy|agent)s?\w{0,3}"
 _MOVES_A_MODEL = re.compile(
     rf"{_MODEL}(?:\([^\n]*\))?\.(?:cuda\(|to\([^)\n]*(?:dev|cuda|rank|gpu))|DataParallel\(|\bTrainer\(|accelerator\.prepare\(",
@@ -30,6 +34,7 @@ _ABOUT_A_MOVE = (*_ABOUT_THE_DEFAULT, Rule.STALE_CACHE, Rule.STALE_DEVICE)
 class ProjectFacts:
     moves_models: bool = False
     """The code shows how its models are used, so there is no need to guess at other callers."""
+    files_with_modules: int = 0
     default_device_in: frozenset[Path] = frozenset()
     """The folders and files that run with a GPU as the default device."""
     moved_attributes: frozenset[str] = frozenset()
@@ -43,11 +48,11 @@ class ProjectFacts:
         for cls in trace.instances:
             if cls.file is file and "_apply" in cls.own:
                 attributes.update(_APPLIES_TO_ANOTHER.findall(file.source.lines_of(cls.own["_apply"].node)))
-        path = Path(file.source.name)
         sets_default = "set_default_" in text and _code_lines(text, _SETS_DEFAULT)
         return ProjectFacts(
             any(step.verb == "to" for step in trace.steps) or any(map(_MOVES_A_MODEL.search, moves)),
-            frozenset([path if "test" in path.name else file.roots[0]] if sets_default else []),
+            int(any(cls.file is file for cls in trace.instances)),
+            frozenset([_reach_of_default(file)] if sets_default else []),
             frozenset(attributes),
         )
 
@@ -56,6 +61,7 @@ class ProjectFacts:
         parts = list(parts)
         return ProjectFacts(
             any(each.moves_models for each in parts),
+            sum(each.files_with_modules for each in parts),
             frozenset().union(*(each.default_device_in for each in parts)),
             frozenset().union(*(each.moved_attributes for each in parts)),
         )
@@ -79,7 +85,19 @@ class ProjectFacts:
             return "Other code of this project moves an attribute of this name."
         if diagnostic.is_guess and self.moves_models:
             return "The checked code moves its models, and was not seen to use this one in a way that fails."
+        if diagnostic.is_guess and self.files_with_modules >= _FILES_OF_A_LIBRARY:
+            return "None of the checked files was seen to use it in a way that fails."
         return None
+
+
+def _reach_of_default(file: File) -> Path:
+    """The code that runs with the default device that `file` sets. A class speaks only for its folder."""
+    path = Path(file.source.name)
+    if "test" in path.name:
+        return path
+    classes = (node for node in file.tree.body if isinstance(node, ast.ClassDef))
+    in_class = any(_code_lines(file.source.lines_of(node), _SETS_DEFAULT) for node in classes)
+    return file.folder if in_class else file.roots[0]
 
 
 def _code_lines(text: str, pattern: re.Pattern[str]) -> list[str]:

@@ -21,6 +21,16 @@ from torchstray.lint.flow.values import (
 )
 
 _HOST_TYPES = frozenset({"ndarray", "int", "float", "Number"})
+_ONLY_DURING_EXPORT = frozenset(
+    {
+        "is_tracing",
+        "_is_tracing",
+        "is_scripting",
+        "is_in_onnx_export",
+        "is_torch_fx_proxy",
+        "_get_tracing_state",
+    }
+)
 _ABOUT_A_DEVICE = re.compile(r"device|cuda|gpu|DEVICE|CUDA|GPU")
 _PLACES_A_TENSOR = re.compile(r"\.cuda\b|\.to\([^)]|\bdevice=")
 _GPU_FLAG = re.compile(r"_?(?:(?:use|is|on|has|with)_?)?(?:cuda|gpu)(?:_available)?", re.IGNORECASE)
@@ -102,6 +112,8 @@ def _is_never_true(test: ast.expr, frame: Frame) -> bool:
             # An arm that converts an array or a number is for callers outside the model.
             value = frame.names.get(name)
             return type(value) is Data and not (value.mixed and value.sources) and _are_host_types(types)
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if name in _ONLY_DURING_EXPORT:
+            return True
         case ast.Compare(_, [ast.Is() | ast.Eq()], [ast.Attribute(attr="ndarray")]):
             return not frame.run.before_move
         case ast.Attribute(ast.Name(name), "requires_grad"):

@@ -130,6 +130,8 @@ def call_layer(layer: Layer, arguments: Arguments, frame: Frame, method: str = "
         prove_tensor(arguments.get(1))
     if run.before_move:
         note_step(layer, "call", arguments, frame)
+        if run.entry == "__init__" and method not in FORWARD_PASSES and not layer.moved:
+            run.trace.called_by_constructors.add(method)
         if layer.moved:
             run.trace.layer_inputs.update(data_in(arguments.values(), frame))
         given = any(each.tensor for each in data_in(arguments.values(), frame))

@@ -81,7 +81,17 @@ def destination(name: str, arguments: Arguments) -> Value | None:
         return UNKNOWN if arguments.open else None
     if type(target) is Symbol:
         return Device(name="cuda") if "cuda" in target.dotted else None
+    if name == "type" and _may_be_a_tensor_type(arguments.node):
+        return UNKNOWN if target is Plain.DTYPE else target
     return None if target is Plain.DTYPE or is_none(target) or _is_only_a_dtype(arguments.node) else target
+
+
+def _may_be_a_tensor_type(call: ast.Call | None) -> bool:
+    """What `type(dtype)` is given is often `torch.cuda.FloatTensor`, whatever its name."""
+    match call:
+        case ast.Call(_, [ast.Name() | ast.Attribute(ast.Name("self"))]):
+            return True
+    return False
 
 
 def _is_only_a_dtype(call: ast.Call | None) -> bool:

@@ -24,6 +24,7 @@ from torchstray.lint.flow.values import (
     MemberKind,
     Plain,
     Storage,
+    Symbol,
     Value,
     guessed_input,
     is_none,
@@ -148,6 +149,8 @@ def _guess(parameter: ast.arg, default: ast.expr | None, frame: Frame) -> Value:
     fallback = NONE if default is None else _default(name, default, frame)
     if is_number(fallback) or is_text(fallback):
         return Plain.NUMBER if is_number(fallback) else Plain.TEXT
+    if type(fallback) is Symbol and fallback.dotted.endswith("Tensor"):
+        return UNKNOWN  # `tensor=torch.FloatTensor` is there to be given the type for the GPU.
     if not is_none(fallback) and fallback is not UNKNOWN:
         return fallback
     value = _annotated(parameter.annotation, frame, _MAX_NESTING) if parameter.annotation else None

@@ -244,6 +244,8 @@ class Trace:
     )
     consumed: set[Class] = field(default_factory=set)
     """The classes whose output was followed into a parent."""
+    called_by_constructors: set[str] = field(default_factory=set)
+    """The methods that a constructor calls on a child, which has not been moved then."""
     late_layers: list[Layer] = field(default_factory=list)
     """Built during a forward pass."""
     self_trained: set[ast.AST] = field(default_factory=set)

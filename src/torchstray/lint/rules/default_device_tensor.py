@@ -50,6 +50,8 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
 def _counts(use: Use, factory: Factory, trace: Trace) -> bool:
     if not (use.value and use.value.dims) or (factory.empty and use.needs_elements):
         return False
+    if use.entry in trace.called_by_constructors:
+        return False
     if use.kind is UseKind.RETURNED:
         if _has_consumer(use.site, trace):
             return False

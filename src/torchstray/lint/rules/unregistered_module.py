@@ -45,14 +45,26 @@ def _harm(stray: StaticStray, trace: Trace) -> Harm | None:
     carried = stray.is_carried or all(layer.moved for layer in layers)
     if (frozen and carried) or not (site or slot.readers) or _is_hidden_on_purpose(stray, site is not None):
         return HARMLESS.at(site)
-    if carried and all(map(_is_trained_by_hand, layers)):
-        return GUESSED.at(site)
+    trains = any(has_state(layer, trace, buffers=False) for layer in layers)
+    is_given = all(layer.site is None for layer in layers) or _is_an_argument(stray)
+    if (carried and all(map(_is_trained_by_hand, layers))) or (
+        (carried or is_given) and not (trains or switched)
+    ):
+        return GUESSED.at(site)  # Nothing is lost unless the model is moved again.
     if stray.slot.instance is not stray.instance:
         is_managed = carried or True not in states or _helper_has_a_device(stray)
         return (GUESSED if is_managed else LIKELY).at(site)
     if not (switched or True in states or all(layer.site for layer in layers)):
         return GUESSED.at(site)
     return (PROVED if site and True in states and not frozen else LIKELY).at(site)
+
+
+def _is_an_argument(stray: StaticStray) -> bool:
+    """Whether it is `self.parts = parts`, whose layers the caller has built and may move."""
+    function, value = stray.store.function, stray.expression
+    return bool(
+        function and isinstance(value, ast.Name) and value.id in [each.arg for each in function.args.args]
+    )
 
 
 def _helper_has_a_device(stray: StaticStray) -> bool:
