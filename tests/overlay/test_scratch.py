@@ -180,3 +180,8 @@ def test_a_long_temporary_folder_leaves_room_for_a_socket(tmp_path, monkeypatch)
     monkeypatch.setattr(tempfile, "tempdir", str(long))
     with scratch_overlay() as overlay:
         assert len(f"{overlay.environment()['TMPDIR']}/torch-shm-dir-123456/manager.sock") < 104
+
+
+def test_pythons_own_io_module_can_be_imported_and_is_redirected(python):
+    finished = python("import _pyio; _pyio.open('log.txt', 'w').close(); print(repr(open('log.txt').read()))")
+    assert finished.stdout == "''\n", finished.stderr
