@@ -13,6 +13,7 @@ PYTHON = [
     "with open('log.txt', 'a') as f: f.write('more'); seen = f.name",
     "with open('log.txt', 'r+') as f: f.write('x')",
     "with io.FileIO('log.txt', 'w') as f: seen = isinstance(f, io.FileIO)",
+    "io.RawIOBase.register(io.FileIO); seen = issubclass(type('Mine', (io.FileIO,), {}), io.FileIO)",
     "open('log.txt', 'x')",
     "open('missing/file', 'w')",
     "open('out', 'w')",

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import wraps
 from typing import Any
 
+from torchstray.compat.classes import constructed_by
 from torchstray.compat.frames import hide_our_frames
 from torchstray.compat.internals import Internal
 from torchstray.compat.patching import Patch
@@ -73,24 +74,10 @@ def not_simulated(what: str) -> Function:
 def simulated_class(
     original: type, simulated: Function, *, instances: type, backend: str | None = None
 ) -> type:
-    """A class that is `original`, except that calling it is `simulated(machine, original, ...)`.
-
-    That gives either an instance of `original` or one of `instances`, and `isinstance` accepts both.
-    """
-    construct = simulated_function(original, simulated, backend=backend)
-    metaclass: Any = type(original)
-
-    class Meta(metaclass):  # type: ignore[misc]
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:  # noqa: N805
-            return construct(*args, **kwargs) if cls is result else super().__call__(*args, **kwargs)
-
-        def __instancecheck__(cls, value: object) -> bool:  # noqa: N805
-            if cls is result:
-                return isinstance(value, original | instances)
-            return bool(super().__instancecheck__(value))
-
-    result: type = Meta(original.__name__, (original,), {"__module__": original.__module__})
-    return result
+    """A class that is `original`, except that calling it is `simulated(machine, original, ...)`."""
+    return constructed_by(
+        original, simulated_function(original, simulated, backend=backend), instances=instances
+    )
 
 
 def _without_original(function: Function) -> Function:

@@ -13,7 +13,7 @@ from typing import Any
 from torchstray.compat.patching import Patch
 from torchstray.overlay import disk
 from torchstray.overlay.listing import ListedEntry, Listing
-from torchstray.overlay.redirected import Redirected, everywhere
+from torchstray.overlay.redirected import everywhere, redirected_to
 from torchstray.overlay.searches import SearchLog
 from torchstray.overlay.tree import Entry, Tree, error
 
@@ -49,7 +49,7 @@ class FileCalls:
         table |= {"link": self.link, "chdir": self.chdir}
         calls = {getattr(os, name): method for name, method in table.items() if hasattr(os, name)}
         calls |= {io.open: self.open_file, io.FileIO: self.open_file, shutil.copyfile: self.copyfile}
-        new = {id(old): Redirected(old, partial(_call, method, old)) for old, method in calls.items()}
+        new = {id(old): redirected_to(partial(_call, method, old), old) for old, method in calls.items()}
         yield from everywhere(new, _REASON)
         yield from _captured(new)
         for name in _CAPABILITIES:
@@ -241,7 +241,7 @@ def _like(example: Any, path: str) -> Any:
     return os.fsencode(path) if is_bytes else path
 
 
-def _captured(replacements: dict[int, Redirected]) -> Iterator[Patch]:
+def _captured(replacements: dict[int, Any]) -> Iterator[Patch]:
     """Where the standard library, if it was imported first, keeps a function in a class or as a default."""
     closer = getattr(sys.modules.get("tempfile"), "_TemporaryFileCloser", None)
     for name in ("close", "cleanup") if closer else ():

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 from torchstray.compat.late_patching import PatchesFor
 from torchstray.compat.patching import Patch
 from torchstray.overlay import disk
-from torchstray.overlay.redirected import Redirected, everywhere
+from torchstray.overlay.redirected import everywhere, redirected_to
 from torchstray.overlay.searches import SearchLog
 from torchstray.overlay.tree import Entry, Tree
 
@@ -139,7 +139,7 @@ class NativeCalls:
                 replacement = self._redirected(call, original)
                 stored = inspect.getattr_static(owner, name, None)
                 if isinstance(stored, staticmethod) or not hasattr(type(stored), "__get__"):
-                    replacement = Redirected(original, replacement)
+                    replacement = redirected_to(replacement, original)
                 if owner is module:
                     package = module.__name__.partition(".")[0]
                     yield from everywhere({id(original): replacement}, _REASON, package)

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from torchstray.compat.classes import constructed_by
 from torchstray.compat.patching import Patch
 from torchstray.overlay import disk
+
+_CAN_BE_A_BASE = 1 << 10
 
 
 class Redirected:
     """Calls `replacement`, and otherwise behaves as `original`.
 
-    A plain function would not: it binds `self` when stored in a class, and is of no use to `isinstance`.
+    A plain function would not: it binds `self` when stored in a class.
     """
 
     def __init__(self, original: Any, replacement: Callable[..., Any]) -> None:
@@ -36,17 +39,11 @@ class Redirected:
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self._original)
 
-    def __subclasscheck__(self, subclass: type) -> bool:
-        return issubclass(subclass, self._original)
 
-    def __mro_entries__(self, bases: object) -> tuple[type]:
-        return (self._original,)
-
-    def __or__(self, other: Any) -> Any:
-        return self._original | other
-
-    def __ror__(self, other: Any) -> Any:
-        return other | self._original
+def redirected_to(replacement: Callable[..., Any], original: Any) -> Any:
+    """A class stays a class if it can have a subclass, since code registers it and derives from it."""
+    is_base = isinstance(original, type) and original.__flags__ & _CAN_BE_A_BASE
+    return (constructed_by if is_base else Redirected)(original, replacement)
 
 
 def everywhere(replacements: Mapping[int, object], reason: str, package: str = "") -> Iterator[Patch]:
