@@ -49,6 +49,18 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
         return set_storage(torch._C._VariableFunctions.empty(0, dtype=torch.uint8, device="cpu"), storage)
 
 
+def bytes_of(data: Tensor | UntypedStorage) -> bytes:
+    """The contents of a storage, or of a tensor of bytes, read without any mode seeing it."""
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return bytes((data if isinstance(data, Tensor) else as_bytes(data)).tolist())
+
+
+def tensor_of(data: bytes | bytearray, length: int | None = None) -> Tensor:
+    """A tensor of the first `length` bytes, in a storage that holds them all. No mode sees it made."""
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return from_buffer(bytearray(data), dtype=torch.uint8).clone()[:length].detach()
+
+
 def real_device(tensor: Tensor) -> torch.device:
     with DisableTorchFunction():
         return tensor.device
@@ -77,6 +89,8 @@ def unshare_parts(copy: Tensor, original: Tensor) -> None:
 def _storages(tensor: Tensor) -> list[UntypedStorage]:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
+    if _functorch.is_legacy_batchedtensor(tensor):
+        tensor = _unbatched(tensor)
     if not tensor.is_cpu or tensor.is_mkldnn:
         return []
     if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and torch._C._has_storage(tensor):
@@ -84,6 +98,16 @@ def _storages(tensor: Tensor) -> list[UntypedStorage]:
     if parts := _parts(tensor):
         return [storage for part in parts for storage in _storages(part)]
     return [untyped_storage(tensor)] if torch._C._has_storage(tensor) else []
+
+
+def _unbatched(tensor: Tensor) -> Tensor:
+    """What is inside a tensor of the older vmap, which batched gradients and vectorised Jacobians use."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableTorchDispatch():
+        level = 0
+        while _functorch.is_legacy_batchedtensor(tensor):
+            tensor = torch._remove_batch_dim(tensor, level, 1, 0)
+            level += 1
+    return tensor
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:

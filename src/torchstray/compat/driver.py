@@ -44,3 +44,8 @@ def forget_device_modules() -> None:
 def release_workspaces() -> None:
     """On a real GPU, give back the memory that cuBLAS keeps after its first call."""
     BINDINGS._cuda_clearCublasWorkspaces()
+
+
+def listed_gpus() -> list[int] | list[str]:
+    """The entries of `CUDA_VISIBLE_DEVICES` that the driver heeds."""
+    return torch.cuda._parse_visible_devices()

@@ -109,3 +109,17 @@ CUDA_LAZY_INIT = Internal("torch.cuda", "_lazy_init", "torch's C++ calls this be
 SCATTER_STREAMS = Internal(
     "torch.nn.parallel._functions", "_streams", "DataParallel would keep simulated streams for ever."
 )
+NESTED_TENSOR = Internal("torch._C._nested", "nested_tensor", "It takes a device, and no mode sees it.")
+FLATTENS_RNN_WEIGHTS = Internal(
+    "torch", "_use_cudnn_rnn_flatten_weight", "A recurrent layer would hand its weights to cuDNN."
+)
+JIT_IS_ENABLED = Internal(
+    "torch.jit._state", "_enabled.enabled", "Without it, TorchScript's functions warn and compile nothing."
+)
+FAKE_FROM_REAL = Internal(
+    "torch._subclasses.fake_tensor",
+    "FakeTensorConverter.from_real_tensor",
+    "C++ would take a fake tensor for a real GPU's, and its backward would abort the process.",
+)
+OPERATOR_CHECKS = "torch.testing._internal.optests.generate_tests"
+"""The module whose table `ALL_TEST_UTILS` holds the checks of `torch.library.opcheck`."""

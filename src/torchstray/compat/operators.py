@@ -21,6 +21,7 @@ pad_packed_sequence = torch._pad_packed_sequence
 pad_sequence = torch._C._nn.pad_sequence
 """What a function mode is handed for the public functions of these names."""
 
+nested_from_tensors = torch._nested_tensor_from_tensor_list
 foreach_copy_ = torch._foreach_copy_
 """`copy_` for lists of tensors, which may cross devices as that does."""
 
@@ -100,6 +101,10 @@ def dispatch_mode_entered(mode: OperatorMode) -> Iterator[None]:
         yield
     finally:
         pop_dispatch_mode(mode)
+
+
+def is_fake(value: object) -> bool:
+    return type(value) is torch._subclasses.FakeTensor
 
 
 def is_faking() -> bool:

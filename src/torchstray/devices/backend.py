@@ -41,6 +41,8 @@ class Backend:
     """Patches for modules that the program may import, by name."""
     surroundings: Callable[["Machine"], AbstractContextManager[object]] = nullcontext
     """Anything else to have in force while it is simulated."""
+    visible_count: Callable[["Machine"], int] = lambda machine: len(machine.devices)
+    """How many of the machine's devices the environment lets the program use."""
     fork_error: str | None = None
     """The error for using it in a forked child after the parent has, or None if that works."""
     pinning_error: str | None = None

@@ -14,6 +14,7 @@ from torch import Generator, Tensor
 from torchstray.compat.frames import frame_beyond_ours
 from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
+from torchstray.devices import generator_states as states
 from torchstray.devices.backend import Function
 from torchstray.devices.events import Operand
 from torchstray.devices.machine import DeviceLike, Machine
@@ -22,8 +23,8 @@ from torchstray.state import tags
 from torchstray.state.tags import CPU
 
 NO_GENERATOR = "A GPU's real generator needs the driver."
-_REAL_STATE_BYTES = (16, 44)
-"""A real state of CUDA or of MPS, as found in a checkpoint. Its first bytes serve as a seed."""
+_MPS_STATE_BYTES = 44
+"""Of a real state, as found in a checkpoint. Its first bytes serve as a seed."""
 _STORED_GPU = 48
 """Pickles spell a generator's `cuda` as `cpu:48`, `cuda:0` as `cpu:49`, and so on. torch ignores it."""
 _LAST_INDEX = 127
@@ -61,13 +62,24 @@ class GpuGenerator(Generator):
 
     device = property(lambda self: vars(self)["_device"])
 
+    def get_state(self) -> Tensor:
+        whole = self._whole_state()
+        return states.shortened(whole) if self.device.type == "cuda" else whole
+
     def set_state(self, new_state: Tensor) -> Generator:
-        if new_state.numel() not in _REAL_STATE_BYTES:
-            return super().set_state(new_state)
-        return self.manual_seed(int.from_bytes(bytes(new_state.tolist()[:8]), "little"))
+        return super().set_state(_as_whole_state(new_state))
+
+    def get_offset(self) -> int:
+        return states.offset_of(states.shortened(self._whole_state()))
+
+    def set_offset(self, offset: int) -> Generator:
+        return self.set_state(states.state_at(self.initial_seed(), offset))
 
     def clone_state(self) -> Generator:
-        return GpuGenerator(self.device).set_state(self.get_state())
+        return GpuGenerator(self.device).set_state(self._whole_state())
+
+    def _whole_state(self) -> Tensor:
+        return super().get_state()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle names only torch. It opens as this GPU's generator in a simulation, else as the CPU's."""
@@ -81,21 +93,21 @@ class DefaultGenerator(GpuGenerator):
 
     machine: Machine
 
-    def get_state(self) -> Tensor:
-        return self._in_use().get_state()
-
     def initial_seed(self) -> int:
         return self._in_use().initial_seed()
 
     def set_state(self, new_state: Tensor) -> Generator:
         _check_state(self.machine, new_state)
-        return self._switch_to(GpuGenerator(self.device).set_state(new_state))
+        return self._switch_to(Generator().set_state(_as_whole_state(new_state)))
 
     def manual_seed(self, seed: int) -> Generator:
         return self._switch_to(Generator().manual_seed(seed))
 
     def seed(self) -> int:
         return self.manual_seed(Generator().seed()).initial_seed()
+
+    def _whole_state(self) -> Tensor:
+        return self._in_use().get_state()
 
     def _in_use(self) -> Generator:
         return self.machine.part(OwnGenerators).get(self.device, torch.default_generator)
@@ -130,6 +142,16 @@ def rejoins_the_cpu(machine: Machine) -> bool:
     if is_for_all := caller is not None and caller.f_globals is vars(torch.random):
         machine.part(OwnGenerators).clear()
     return is_for_all
+
+
+def _as_whole_state(state: Tensor) -> Tensor:
+    """Whatever is no state of a GPU's is left for the CPU's generator to accept or refuse."""
+    size = state.numel() if isinstance(state, Tensor) and state.dtype is torch.uint8 else None
+    if size == states.SHORT_BYTES:
+        return states.whole_state_of(state)
+    if size == _MPS_STATE_BYTES:
+        return states.state_at(int.from_bytes(bytes(state.tolist()[:8]), "little"), 0)
+    return state
 
 
 def _new_generator(machine: Machine, original: type, /, device: DeviceLike = "cpu") -> Any:

@@ -79,6 +79,7 @@ class Machine:
         """Held while state that all threads share is changed."""
         self._parts: dict[Callable[[], Any], Any] = {}
         self._user: int | None = None
+        self._visible_count = 0
 
     @contextmanager
     def started(self) -> Iterator[None]:
@@ -106,6 +107,11 @@ class Machine:
         return self.devices[self.thread.index]
 
     @property
+    def visible_count(self) -> int:
+        """How many of `devices` the program can use. The environment decides, until one has been used."""
+        return self._visible_count or self.backend.visible_count(self)
+
+    @property
     def is_initialized(self) -> bool:
         """Whether this process has used a device."""
         return self._user == os.getpid()
@@ -119,6 +125,10 @@ class Machine:
             error = RuntimeError(self.backend.fork_error)
             self.report_failure(Failure(error))
             raise error
+        if self._user is None:
+            self._visible_count = self.visible_count
+            if not self._visible_count:
+                raise RuntimeError(f"No {self.backend.name.upper()} GPUs are available")
         self._user = os.getpid()
 
     def resolve(self, wanted: DeviceLike) -> torch.device:
@@ -131,7 +141,7 @@ class Machine:
         self.initialize()
         if device.index is None:
             return self.current
-        if device.index >= len(self.devices):
+        if device.index >= self._visible_count:
             raise self.backend.missing_device(device)
         return self.devices[device.index]
 

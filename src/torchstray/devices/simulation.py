@@ -17,6 +17,7 @@ from torchstray.devices import machine as machines
 from torchstray.devices.backend import backend_named
 from torchstray.devices.cards import CARDS, GpuSpec
 from torchstray.devices.events import Observer
+from torchstray.devices.gpu_list import gpu_list_disregarded
 from torchstray.devices.handlers import common_handlers
 from torchstray.devices.machine import Machine
 from torchstray.devices.mode import MODE
@@ -35,7 +36,8 @@ class Simulation:
 
     It can be entered again, and inside another of the same description. Only the innermost one's `observers`
     and `continue_on_mismatch` are in force, and both may be changed at any time. With no `card`, it takes
-    that of the simulation around it, or the default.
+    that of the simulation around it, or the default. Only one that `heeds_gpu_list` lets the value that
+    `CUDA_VISIBLE_DEVICES` has at its start hide GPUs.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Simulation:
         card: GpuSpec | None = None,
         observers: Iterable[Observer] = (),
         continue_on_mismatch: bool = False,
+        heeds_gpu_list: bool = False,
     ) -> None:
         if device not in BACKENDS:
             raise ValueError(f"Cannot simulate {device!r}. Choose from: {', '.join(BACKENDS)}.")
@@ -58,6 +61,7 @@ class Simulation:
         """After telling the observers of a mismatch, go on as if the misplaced operands had been moved."""
         self.caveats: list[str] = []
         """What ran differently from real hardware, as distinct sentences in the order of their causes."""
+        self._heeds_gpu_list = heeds_gpu_list
         self._entries: list[ExitStack] = []
         self._earlier_operations = 0
         self._counting: tuple[Machine, int] | None = None
@@ -72,6 +76,8 @@ class Simulation:
 
     def __enter__(self) -> Self:
         with _lock, ExitStack() as entry:
+            if not (self._heeds_gpu_list or machines.running):
+                entry.enter_context(gpu_list_disregarded())
             machine = machines.running or _running_machine.enter_context(self._new_machine())
             self._check_fits(machine)
             entry.enter_context(self._in_scope(machine))

@@ -31,7 +31,7 @@ class simulate:  # noqa: N801 - It is used like a function, as `torch.no_grad` i
             raise ValueError(f"gpu_model describes a CUDA card, and the device is {device!r}.")
         self._gpu_model = gpu_model
         self._simulation = Simulation(
-            device, gpus=gpus, card=None if gpu_model is None else card_for(gpu_model)
+            device, gpus=gpus, card=None if gpu_model is None else card_for(gpu_model), heeds_gpu_list=True
         )
         self._entries: list[ExitStack] = []
 

@@ -40,11 +40,13 @@ class Switch:
             self.setting = self._simulation = None
             self._exit.close()
             return
+        from torchstray.devices.gpu_list import gpu_list_disregarded
         from torchstray.devices.simulation import active
         from torchstray.diagnose.simulating import simulate
 
         simulated = simulate(setting.device, setting.gpus)
         self.turn_to(None)
+        self._exit.enter_context(gpu_list_disregarded())
         self._exit.enter_context(simulated)
         self.setting, self._simulation = setting, active()
 

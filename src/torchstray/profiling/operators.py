@@ -11,6 +11,7 @@ from torch import Tensor
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.kernels import allows_tf32, flops_of
 from torchstray.compat.operators import describe
+from torchstray.devices.cuda.waits import COMPARISONS, INDEXING, waits_of
 from torchstray.devices.placement import tensors_in
 from torchstray.profiling.roofline import Precision, Work
 
@@ -20,22 +21,8 @@ _ONLY_ALLOCATE = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 )
 _OVERWRITING = frozenset({"copy_", "fill_", "normal_", "uniform_", "zero_"})
-_COMPARISONS = frozenset({"equal", "allclose"})
-# The host needs a value from the device, most often to learn the size of the result.
-_WAITING = _COMPARISONS | {
-    "_local_scalar_dense",
-    "_linalg_check_errors",
-    "_unique",
-    "_unique2",
-    "bincount",
-    "masked_select",
-    "nonzero",
-    "unique_consecutive",
-    "unique_dim",
-}
-_INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 # These touch only a part of their first argument, which may be a large table.
-_PARTIAL = _INDEXING - {"index_put"} | {
+_PARTIAL = INDEXING - {"index_put"} | {
     "embedding",
     "_embedding_bag",
     "_embedding_bag_forward_only",
@@ -91,23 +78,16 @@ class Call:
 
     @property
     def indices(self) -> list[Tensor]:
-        return tensors_in(self.args[1]) if self.name in _INDEXING else []
+        return tensors_in(self.args[1]) if self.name in INDEXING else []
 
     @property
     def launches(self) -> bool:
         if self.name in _ONLY_ALLOCATE:
             return False
-        return self.name in _COMPARISONS or any(tensor.numel() for tensor in (*self.made, *self.written))
+        return self.name in COMPARISONS or any(tensor.numel() for tensor in (*self.made, *self.written))
 
     def waits(self, is_on_device: Callable[[Tensor], bool]) -> int:
-        if self.name == "repeat_interleave":
-            return int(self.kwargs.get("output_size") is None)
-        masks = [index for index in self.indices if index.dtype in (torch.bool, torch.uint8)]
-        if masks and self.name != "index" and len(self.indices) == 1:
-            value, *accumulate = self.args[2:4]
-            if value.numel() == 1 and not is_on_device(value) and not any(accumulate):
-                return 0  # `x[mask] = 0` becomes `masked_fill_`.
-        return sum(map(is_on_device, masks)) + (self.name in _WAITING)
+        return waits_of(self.name, self.args, self.kwargs, is_on_device)
 
     def work(self, weights: Collection[Shape]) -> Work:
         touched = [*self.inputs, *self.made, *self.written]

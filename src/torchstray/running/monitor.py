@@ -142,6 +142,7 @@ def _devices_for(options: RunOptions, diagnosis: FullDiagnosis) -> Simulation | 
         card=card_for(options.gpu_model, options.gpu_memory),
         observers=diagnosis.observers,
         continue_on_mismatch=not options.strict,
+        heeds_gpu_list=True,
     )
 
 

@@ -1,4 +1,5 @@
 import copy
+import io
 
 import pytest
 import torch
@@ -67,3 +68,52 @@ def test_a_generator_must_be_of_the_right_type(gpu):
         torch.empty(2, device="cuda").normal_(generator=torch.Generator())
     with pytest.raises(RuntimeError, match="Expected a 'cpu' device type for generator but found 'cuda'"):
         torch.randperm(2, generator=generator)
+
+
+def test_a_state_is_a_seed_and_an_offset(gpu):
+    torch.cuda.manual_seed(9)
+    assert torch.cuda.get_rng_state().view(torch.int64).tolist() == [9, 0]
+    draw()
+    state = torch.cuda.get_rng_state()
+    assert (state.shape, state.dtype, state.device.type) == ((16,), torch.uint8, "cpu")
+    expected = draw()
+    torch.cuda.set_rng_state(torch.ByteTensor(state.tolist()))
+    assert draw() == expected
+    with pytest.raises(RuntimeError, match="RNG state"):
+        torch.set_rng_state(state)
+
+
+def test_a_saved_state_resumes_exactly_in_another_simulation():
+    file = io.BytesIO()
+    with Simulation():
+        generator = torch.Generator("cuda").manual_seed(4)
+        draw(generator=generator)
+        torch.save(generator.get_state(), file)
+        expected = draw(generator=generator)
+    with Simulation():
+        state = torch.load(io.BytesIO(file.getvalue()))
+        assert draw(generator=torch.Generator("cuda").set_state(state)) == expected
+
+
+def test_the_long_state_of_an_earlier_version_loads(gpu):
+    source = torch.Generator().manual_seed(2)
+    torch.cuda.set_rng_state(source.get_state())
+    assert draw() == draw("cpu", generator=source)
+
+
+@pytest.mark.parametrize("make", [lambda: torch.Generator("cuda"), lambda: torch.cuda.default_generators[0]])
+def test_offsets(gpu, make):
+    generator = make().manual_seed(1)
+    options = {} if generator in torch.cuda.default_generators else {"generator": generator}
+    assert generator.get_offset() == 0
+    first, offset, second = draw(**options), generator.get_offset(), draw(**options)
+    generator.set_offset(offset)
+    assert draw(**options) == second
+    draws = []
+    for offset in (400, 404, 400, 0):
+        generator.set_offset(offset)
+        assert (generator.get_offset(), generator.initial_seed()) == (offset, 1)
+        draws.append(draw(**options))
+    assert draws[1] != draws[0] == draws[2] != draws[3] == first
+    with pytest.raises(RuntimeError, match="multiple of 4"):
+        generator.set_offset(3)

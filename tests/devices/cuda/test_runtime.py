@@ -114,3 +114,20 @@ def test_data_parallel_does_not_replicate_a_plain_attribute(two_gpus):
     model.scale = model.scale.cuda()
     with pytest.raises(RuntimeError, match=r"(?s)replica 1 on device 1.*at least two devices"):
         nn.DataParallel(model)(torch.ones(4, 2))
+
+
+def test_cudnn_accepts_what_it_does_on_a_gpu(gpu):
+    x, is_acceptable = torch.ones(1, 1, 2, device="cuda"), torch.backends.cudnn.is_acceptable
+    assert [is_acceptable(each) for each in (x, x.cpu(), x.long())] == [True, False, False]
+    assert nn.LSTM(2, 2).cuda()(x)[0].is_cuda
+
+
+def test_the_cache_of_fft_plans(two_gpus):
+    cache = torch.backends.cuda.cufft_plan_cache
+    cache[1].max_size = 8
+    cache.clear()
+    assert (cache.size, cache.max_size, cache[1].max_size) == (0, 4096, 8)
+
+
+def test_a_gpus_memory_is_shared(gpu):
+    assert (torch.ones(1).cuda().is_shared(), torch.ones(1).is_shared()) == (True, False)

@@ -1,8 +1,11 @@
 import io
+import warnings
 
 import pytest
 import torch
 from torch import nn
+
+from torchstray.devices.simulation import Simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -51,3 +54,18 @@ def test_control_flow_operators_run_and_give_gradients(gpu):
     _, z = torch.while_loop(lambda i, t: i < 2, lambda i, t: (i + 1, t * 2), (start, x))
     assert (z.device.type, z.tolist()) == ("cuda", [4, 4, 4])
     assert "torch.while_loop" in gpu.caveats[-1]
+
+
+@pytest.mark.parametrize("compiler", ["script", "trace"])
+def test_torchscript_warns_and_answers_as_it_does_without_a_simulation(compiler):
+    def observe():
+        with warnings.catch_warnings(record=True, action="always") as given:
+            examples = [torch.ones(2)] if compiler == "trace" else []
+            module = getattr(torch.jit, compiler)(torch.nn.Tanh(), *examples)
+        own = {str(each.message) for each in given if f"`torch.jit.{compiler}`" in str(each.message)}
+        return own, isinstance(module, torch.jit.ScriptModule), module.original_name
+
+    expected = observe()
+    with Simulation():
+        assert observe() == expected
+        assert not isinstance(torch.nn.Tanh(), torch.jit.ScriptModule)

@@ -137,3 +137,17 @@ def test_saved_tensor_hooks_see_the_device(gpu, recorder):
     loss.backward()
     assert (loss.device, x.grad.device) == (GPU, GPU)
     assert recorder.transfers == [("cuda:0", "cpu"), ("cpu", "cuda:0")]
+
+
+def test_batched_gradients_are_on_the_device(gpu):
+    x = torch.ones(3, dtype=torch.double, device="cuda", requires_grad=True)
+    (rows,) = torch.autograd.grad(x * x, x, torch.eye(3, device="cuda"), is_grads_batched=True)
+    functional = torch.autograd.functional
+    results = [
+        rows,
+        functional.jacobian(torch.sin, x, vectorize=True),
+        functional.jacobian(torch.sin, x, vectorize=True, strategy="forward-mode"),
+        functional.hessian(lambda x: x.pow(3).sum(), x, vectorize=True),
+    ]
+    assert {result.device for result in results} == {x.device}
+    assert torch.autograd.gradcheck(torch.sin, (x,), check_batched_grad=True)

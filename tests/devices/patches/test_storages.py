@@ -74,6 +74,7 @@ def test_storages(gpu, recorder):
         torch.empty(0).set_(storage)
 
 
+@pytest.mark.filterwarnings("ignore:.*constructors are no longer recommended")
 def test_legacy_tensor_types(gpu):
     host, device = torch.FloatTensor(2), torch.cuda.FloatTensor(2)
     assert [isinstance(x, torch.FloatTensor) for x in (host, device, 1)] == [True, False, False]

@@ -9,6 +9,7 @@ from torchstray.devices.backend import Backend
 from torchstray.devices.cuda import (
     autocast,
     distributed,
+    fft_plans,
     grad_scaler,
     limits,
     operators,
@@ -16,16 +17,30 @@ from torchstray.devices.cuda import (
     random,
     runtime,
     streams,
+    sync_debugging,
     wrappers,
 )
 from torchstray.devices.cuda.gpu_libraries import steering_to_plain_paths
 from torchstray.devices.cuda.memory import api as memory
+from torchstray.devices.gpu_list import visible_count
 from torchstray.devices.machine import Machine
 from torchstray.devices.mixing.storage import checked_set
 
 
 def _patches(machine: Machine) -> Iterator[Patch]:
-    for area in (runtime, streams, memory, autocast, grad_scaler, parallel, wrappers, distributed, limits):
+    for area in (
+        runtime,
+        streams,
+        sync_debugging,
+        fft_plans,
+        memory,
+        autocast,
+        grad_scaler,
+        parallel,
+        wrappers,
+        distributed,
+        limits,
+    ):
         yield from area.patches()
     yield checked_set()
     yield from random.patches(machine)
@@ -46,4 +61,5 @@ BACKEND = Backend(
     ),
     pinning_error="Only dense CPU tensors can be pinned",
     has_generators=True,
+    visible_count=visible_count,
 )

@@ -39,6 +39,7 @@ def patches() -> Iterator[Patch]:
     ):
         yield from replace_functions(targets, functions, _NO_DRIVER, backend="cuda")
     yield around_internal(internals.CUDA_LAZY_INIT, _lazy_init, backend="cuda")
+    yield around_internal(internals.FLATTENS_RNN_WEIGHTS, returns(False), backend="cuda")
     flag = internals.CUDA_INITIALIZED
     yield Patch(flag.owner, flag.name, True, flag.reason)
     if torch.version.cuda is None:
@@ -86,7 +87,8 @@ def _synchronize(machine: Machine, device: DeviceLike | None = None) -> None:
 
 
 def _properties(machine: Machine, device: DeviceLike | None = None) -> GpuSpec:
-    if isinstance(device, int) and device >= len(machine.devices):
+    machine.initialize()
+    if isinstance(device, int) and device >= machine.visible_count:
         raise AssertionError("Invalid device id")
     return replace(machine.card, pci_bus_id=gpu(machine, device).index)
 
@@ -114,8 +116,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 _DEVICES: dict[str, Function] = {
-    "is_available": returns(True),
-    "device_count": lambda machine: len(machine.devices),
+    "is_available": lambda machine: machine.visible_count > 0,
+    "device_count": lambda machine: machine.visible_count,
     "current_device": _current_device,
     "set_device": _set_device,
     "_exchange_device": _exchange_device,
@@ -125,8 +127,7 @@ _DEVICES: dict[str, Function] = {
     "_is_in_bad_fork": lambda machine: machine.is_bad_fork,
     "synchronize": _synchronize,
     "is_current_stream_capturing": returns(False),
-    "get_sync_debug_mode": returns(0),
-    **dict.fromkeys(("set_sync_debug_mode", "ipc_collect", "_sleep"), returns(None)),
+    **dict.fromkeys(("ipc_collect", "_sleep"), returns(None)),
 }
 _PROPERTIES: dict[str, Function] = {
     "get_device_properties": _properties,
@@ -138,6 +139,8 @@ _PROPERTIES: dict[str, Function] = {
 }
 _BINDINGS: dict[str, Function] = {
     "_cuda_getDeviceCount": _DEVICES["device_count"],
+    "_cuda_init": Machine.initialize,
+    "_cuda_synchronize": _synchronize,
     "_cuda_getDevice": _current_device,
     "_cuda_setDevice": _set_device,
     "_cuda_isCurrentStreamCapturing": returns(False),
@@ -160,6 +163,9 @@ _BACKEND: dict[str, Function] = {
 _CUDNN: dict[str, Function] = {
     "is_available": returns(True),
     "version": returns(_CUDNN_VERSION),
-    # Otherwise recurrent layers would have cuDNN flatten their weights.
-    "is_acceptable": returns(False),
+    "is_acceptable": lambda machine, tensor: (
+        torch.backends.cudnn.enabled
+        and tensor.is_cuda
+        and tensor.dtype in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    ),
 }

@@ -5,31 +5,67 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from torchstray.compat.driver import BINDINGS
 from torchstray.compat.patching import Patch
+from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
 from torchstray.devices.cuda.runtime import gpu
+from torchstray.devices.cuda.sync_debugging import SyncDebugging
+from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import DeviceLike, Machine
-from torchstray.devices.replacing import replace_functions, returns, simulated_class
+from torchstray.devices.replacing import (
+    not_simulated,
+    replace_functions,
+    returns,
+    simulated_class,
+    simulated_function,
+)
 from torchstray.state import tags
 
 _REASON = "A real stream or event needs the driver."
 _CUDA_DEVICE_TYPE = 1
+_LEAST_PRIORITY, _GREATEST_PRIORITY = 0, -3
 
 
-@dataclass(eq=False)
-class Event:
+class _Unpicklable:
+    """Like a real stream or event. Pickles from version 0.1.0, which wrote them, still open."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        name = type(self).__name__
+        error = TypeError(f"cannot pickle '{name}' object")
+        error.add_note(
+            f"torchstray: a real torch.cuda.{name} cannot be saved or deep-copied either. "
+            "Leave it out in `__getstate__`, or make it where it is used."
+        )
+        raise error
+
+
+@dataclass(eq=False, repr=False)
+class Event(_Unpicklable):
     enable_timing: bool = False
     blocking: bool = False
     interprocess: bool = False
     external: bool = False
     device: torch.device | None = field(default=None, init=False)
     _recorded_at: float | None = field(default=None, init=False, repr=False)
+
+    @property
+    def cuda_event(self) -> int:
+        """A real event gets its handle when it is first recorded."""
+        return 0 if self._recorded_at is None else id(self)
+
+    event_id = cuda_event
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Event {hex(self.cuda_event) if self.cuda_event else 'uninitialized'}>"
+
+    def ipc_handle(self) -> NoReturn:
+        raise NotSimulatedError.for_lack_of("sending a CUDA event to another process")
 
     def record(self, stream: "Stream | None" = None) -> None:
         self.device = (stream or torch.cuda.current_stream()).device
@@ -51,8 +87,8 @@ class Event:
     def synchronize(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Stream:
+@dataclass(frozen=True, repr=False)
+class Stream(_Unpicklable):
     device: torch.device
     stream_id: int = 0
     priority: int = field(default=0, compare=False)
@@ -67,6 +103,15 @@ class Stream:
     @property
     def cuda_stream(self) -> int:
         return self.stream_id
+
+    native_handle = cuda_stream
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return _LEAST_PRIORITY, _GREATEST_PRIORITY
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -83,7 +128,9 @@ class Stream:
 
     def wait_stream(self, stream: Self) -> None: ...
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        if machines.running is not None:
+            machines.running.part(SyncDebugging).report_wait()
 
     def __enter__(self) -> Self:
         self._entries.append(torch.cuda.stream(self))  # type: ignore[arg-type]
@@ -106,6 +153,7 @@ def _stream_ids() -> Iterator[int]:
 def patches() -> Iterator[Patch]:
     for owner in (torch.cuda, torch.cuda.streams):
         yield _class(owner, "Stream", _new_stream, Stream)
+        yield Patch(owner.Stream, "priority_range", staticmethod(Stream.priority_range), _REASON)
         yield _class(owner, "Event", _new_event, Event)
     yield _class(torch, "Stream", _new_stream_anywhere, Stream)
     yield _class(torch, "Event", _new_event_anywhere, Event)
@@ -117,6 +165,10 @@ def patches() -> Iterator[Patch]:
         "_accelerator_setStream": _set_stream,
     }
     yield from replace_functions((torch.cuda, BINDINGS), functions, _REASON, backend="cuda")
+    for name, function in _BINDINGS.items():
+        # torch's TestCase calls these, also in a build that does not have them.
+        original = getattr(BINDINGS, name, not_simulated(f"torch._C.{name} outside a simulation of CUDA"))
+        yield Patch(BINDINGS, name, simulated_function(original, function, backend="cuda"), _REASON)
     yield from replace_functions((Tensor,), {"record_stream": returns(None)}, _REASON, backend="cuda")
 
 
@@ -131,6 +183,7 @@ def _new_stream(
 ) -> Stream:
     if "stream_id" in known:
         return Stream(tags.interned("cuda", known["device_index"]), known["stream_id"])
+    priority = min(max(priority, _GREATEST_PRIORITY), _LEAST_PRIORITY)
     return Stream(gpu(machine, device), next(machine.part(_stream_ids)), priority)
 
 
@@ -169,3 +222,20 @@ def _set_stream(machine: Machine, stream: Stream | None) -> None:
     if stream is not None:
         machine.thread.index = stream.device_index
         machine.part(_CurrentStreams).by_device[stream.device] = stream
+
+
+def _numbers_of(stream: Stream) -> tuple[int, int, int]:
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _set_stream_by_numbers(
+    machine: Machine, original: Function, /, stream_id: int, device_index: int, device_type: int
+) -> None:
+    _set_stream(machine, Stream(gpu(machine, device_index), stream_id))
+
+
+_BINDINGS: dict[str, Function] = {
+    "_cuda_setStream": _set_stream_by_numbers,
+    "_cuda_getCurrentStream": lambda machine, original, index: _numbers_of(_current_stream(machine, index)),
+    "_cuda_getDefaultStream": lambda machine, original, index: _numbers_of(_default_stream(machine, index)),
+}

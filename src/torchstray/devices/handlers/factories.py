@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.function_modes import default_device, factories
+from torchstray.compat.operators import nested_from_tensors
 from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import name_of, run, run_on
 from torchstray.devices.handlers.moves import finish_transfer
@@ -38,6 +39,7 @@ def handlers() -> dict[Function, Handler]:
         **dict.fromkeys(_CONVERTERS, _from_data),
         **dict.fromkeys(_SPARSE_FACTORIES, _sparse),
         Tensor.new_tensor: _new_tensor,
+        nested_from_tensors: _nested_from_tensors,
     }
 
 
@@ -111,6 +113,23 @@ def _sparse(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dic
     if device.type != "meta":
         args, kwargs = tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
     return run_on(machine, device, func, args, kwargs | {"device": CPU})
+
+
+def nested_from_list(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A strided nested tensor copies its parts from anywhere. By default it is where the first is."""
+    first = args[0][0] if isinstance(args[0], list | tuple) and args[0] else None
+    if kwargs.get("device") is not None:
+        device = machine.resolve(kwargs["device"])
+    else:
+        device = machine.locate(first) if isinstance(first, Tensor) else default_place(machine)
+    return run_on(machine, device, func, args, kwargs | {"device": CPU})
+
+
+def _nested_from_tensors(
+    machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    options = dict(zip(("dtype", "layout", "device", "pin_memory"), args[1:], strict=False))
+    return nested_from_list(machine, func, args[:1], options | kwargs)
 
 
 def _as_leaf_like(staged: Tensor, uploaded: Tensor) -> Tensor:

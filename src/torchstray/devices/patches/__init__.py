@@ -7,6 +7,7 @@ from torchstray.compat.patching import Patch
 from torchstray.devices.patches import (
     compilers,
     constructors,
+    fake_tensors,
     gradients,
     hardware,
     interpreter,
@@ -15,11 +16,21 @@ from torchstray.devices.patches import (
     storages,
 )
 
-LATE_PATCHES = compilers.LATE_PATCHES
+LATE_PATCHES = compilers.LATE_PATCHES | fake_tensors.LATE_PATCHES
 
 
 def common_patches() -> Iterator[Patch]:
     """The patches that every kind of device needs."""
     yield from transparency_patches()
-    for bridge in (hardware, gradients, optimizers, storages, sharing, constructors, compilers, interpreter):
+    for bridge in (
+        hardware,
+        gradients,
+        optimizers,
+        storages,
+        sharing,
+        constructors,
+        compilers,
+        fake_tensors,
+        interpreter,
+    ):
         yield from bridge.patches()

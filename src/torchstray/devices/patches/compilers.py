@@ -14,13 +14,13 @@ from torchstray.compat import internals
 from torchstray.compat.frames import frame_beyond_ours, is_internal
 from torchstray.compat.function_modes import is_on, switched_off
 from torchstray.compat.late_patching import PatchesFor
-from torchstray.compat.patching import Patch
+from torchstray.compat.patching import Patch, patched
 from torchstray.devices.backend import Function
 from torchstray.devices.calls import run_on
 from torchstray.devices.machine import DeviceLike, Machine
 from torchstray.devices.patches import traces
 from torchstray.devices.placement import tensors_in
-from torchstray.devices.replacing import around, around_internal
+from torchstray.devices.replacing import around, around_internal, simulated_function
 from torchstray.state import tags
 
 _REASON = "A compiler cannot work with the simulation's function mode."
@@ -30,6 +30,7 @@ _UNCHECKED = "Code that TorchScript had already compiled ran unchecked."
 _CONTROL_FLOW = "The functions given to operators such as torch.while_loop ran unchecked."
 _EXPORTED = "A model was exported as if it were on the CPU."
 _REALLY_COMPILE = "_torchstray_compile"
+_FRAMES_OF_A_PATCH = 2
 _OUR_FRAMES = 3
 """Between a caller and TorchScript, which looks up the names that a class uses in the caller's frame."""
 
@@ -41,6 +42,8 @@ def patches() -> Iterator[Patch]:
         yield around(torch.jit, name, _trace, _REASON)
     for name in ("freeze", "optimize_for_inference"):
         yield around(torch.jit, name, _optimize, _REASON)
+    is_instance = simulated_function(type.__instancecheck__, _is_script_module)
+    yield Patch(type(torch.jit.ScriptModule), "__instancecheck__", is_instance, _REASON)
     yield around(torch.jit, "save", _save, "What ran eagerly has yet to be compiled.")
     yield around(torch.jit, "load", _load, "It would put the weights on a real device.")
     yield around_internal(internals.SCRIPT_METHOD_CALL, partial(_call_unchecked, _UNCHECKED))
@@ -95,6 +98,9 @@ def _script(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) 
             kwargs = {"_frames_up": _OUR_FRAMES} | kwargs
         return _really_compile(original, args, kwargs)
     machine.add_caveat(_SCRIPTED)
+    flag = internals.JIT_IS_ENABLED
+    with patched([Patch(flag.owner, flag.name, False, flag.reason)]):
+        original(*args, **kwargs)
     target = args[0] if args else next(kwargs[name] for name in ("obj", "func", "mod") if name in kwargs)
     if not isinstance(target, nn.Module) or isinstance(target, torch.jit.ScriptModule):
         return target
@@ -102,7 +108,18 @@ def _script(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) 
     twin = copy.copy(target)
     vars(twin)[_REALLY_COMPILE] = partial(_really_compile, original, args, kwargs)
     vars(twin)["save"] = partial(torch.jit.save, twin)
+    vars(twin)["original_name"] = type(target).__name__
     return twin
+
+
+def _is_script_module(machine: Machine, original: Function, kind: type, value: object) -> bool:
+    """The program is told that what it scripted is a ScriptModule. torch and torchstray would look inside."""
+    if original(kind, value):
+        return True
+    if not (isinstance(value, nn.Module) and _REALLY_COMPILE in vars(value)):
+        return False
+    is_asked_by_program = not is_internal(sys._getframe(_FRAMES_OF_A_PATCH).f_code.co_filename)
+    return is_asked_by_program and kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)
 
 
 def _trace(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:

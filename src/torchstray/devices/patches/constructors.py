@@ -8,21 +8,28 @@ import torch
 from torch import Tensor
 
 from torchstray.compat import internals
-from torchstray.compat.function_modes import is_on
+from torchstray.compat.backing import untyped_storage
+from torchstray.compat.function_modes import is_on, switched_off
 from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
 from torchstray.device_names import BACKENDS
 from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
+from torchstray.devices.events import Operand
 from torchstray.devices.handlers.aliases import aliased
-from torchstray.devices.handlers.factories import DefaultTensorType, default_place
+from torchstray.devices.handlers.factories import DefaultTensorType, default_place, nested_from_list
 from torchstray.devices.handlers.moves import finish_transfer
 from torchstray.devices.machine import Machine
+from torchstray.devices.notices import warn_once
 from torchstray.devices.replacing import around, around_internal, simulated_function
 from torchstray.state import tags
 from torchstray.state.tags import CPU
 
 _REASON = "No mode sees it make a tensor."
+_LEGACY_CUDA = (
+    "The torch.cuda.*DtypeTensor constructors are no longer recommended. "
+    "It's best to use methods such as torch.tensor(data, dtype=*, device='cuda') to create tensors."
+)
 
 
 class _TensorType(type):
@@ -63,10 +70,26 @@ class _TensorType(type):
                 f"legacy constructor expects device type: {cls._device_type()} "
                 f"but device type: {device.type} was passed"
             )
+        if device.type == "cuda":
+            warn_once(machine, _LEGACY_CUDA)
+        if cls.real.is_sparse and len(args) > 1 and isinstance(args[1], Tensor) and is_on():
+            return _sparse_of(machine, cls, *args)
         if len(args) == 1 and isinstance(args[0], Tensor) and is_on():
             source = aliased(machine, cls.real.__name__, args[0], cls.real.dtype, device)
             args, device = (source,), machine.locate(source)
         return _place(machine, cls.real.__name__, cls.on_cpu(*args, **kwargs), device)
+
+
+def _sparse_of(machine: Machine, kind: _TensorType, indices: Tensor, values: Tensor, *size: Any) -> Tensor:
+    """A sparse tensor is where its values are, whatever the device of the type that is called."""
+    name, device, found = kind.real.__name__, machine.locate(values), machine.locate(indices)
+    if found is not device:
+        error = RuntimeError(f"device of indices ({found}) must match device of values ({device})")
+        machine.refuse_operand(error, name, Operand(indices, found), device)
+        indices = indices.to(device)
+    sparse: Tensor = kind.on_cpu(indices, values, *size)
+    tags.tag_new(sparse, device)
+    return sparse
 
 
 def patches() -> Iterator[Patch]:
@@ -81,6 +104,7 @@ def patches() -> Iterator[Patch]:
     )
     yield around_internal(internals.SET_DEFAULT_TENSOR_TYPE, _set_default_type)
     yield around_internal(internals.DEFAULT_DEVICE_TYPE, _default_device_type)
+    yield around_internal(internals.NESTED_TENSOR, _nested_tensor)
     yield from _tensor_types()
 
 
@@ -124,6 +148,13 @@ def _from_dlpack(machine: Machine, original: Function, /, source: Any, **kwargs:
     return original(source, **kwargs)
 
 
+def _nested_tensor(machine: Machine, original: Function, /, parts: Any, **options: Any) -> Any:
+    if not is_on():
+        return original(parts, **options)
+    with switched_off():
+        return nested_from_list(machine, original, (parts,), options)
+
+
 def _init(machine: Machine, original: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
     # A Parameter, or a subclass, wraps data that was made elsewhere.
     if type(tensor) is Tensor and not (args and isinstance(args[0], Tensor)) and is_on():
@@ -141,7 +172,7 @@ def _make_wrapper(machine: Machine, original: Function, /, *args: Any, **kwargs:
     with disable_torch_function():
         wrapper = original(*args, **(kwargs | {"device": CPU} if "device" in kwargs else kwargs))
         # Not by way of the tensor, whose constructor has yet to give it its parts.
-        tags.tag_new_storage(wrapper.untyped_storage(), machine.resolve(wanted))
+        tags.tag_new_storage(untyped_storage(wrapper), machine.resolve(wanted))
     return wrapper
 
 

@@ -4,6 +4,7 @@ Built-in backward formulas run in C++, untouched, which is why gradients are bit
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from torchstray.compat import internals
 from torchstray.compat.autograd import accumulating_leaf, custom_node, unbound_apply
-from torchstray.compat.function_modes import is_on, switched_on
+from torchstray.compat.function_modes import is_on, switched_off, switched_on
+from torchstray.compat.operators import is_fake
 from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
@@ -97,7 +99,8 @@ def _run_backward(machine: Machine, original: Function, /, *args: Any, **kwargs:
     else:
         machine.report_differentiation(tensors_in(inputs))
     device = next(filter(None, devices), machine.current)
-    with machine.assuming_device(device):
+    # The dispatch of fake tensors is written in Python, and needs their real devices.
+    with machine.assuming_device(device), switched_off() if any(map(is_fake, roots)) else nullcontext():
         gradients = machine.hooks.run_backward(tensors_in(roots), device, partial(original, *args, **kwargs))
     if kwargs["accumulate_grad"]:
         return gradients

@@ -13,11 +13,18 @@ from torchstray.compat.function_modes import switched_off
 from torchstray.compat.patching import Patch
 from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
+from torchstray.devices.machine import Machine
+from torchstray.devices.replacing import around
 from torchstray.state import tags
 
 
 def patches() -> Iterator[Patch]:
     yield Patch(ForkingPickler, "reducer_override", _reduce, "torch would ask the driver for an IPC handle.")
+    yield around(UntypedStorage, "is_shared", _is_shared, "A GPU's memory always is.", backend="cuda")
+
+
+def _is_shared(machine: Machine, original: Function, storage: UntypedStorage) -> Any:
+    return storage.device.type == "cuda" or original(storage)
 
 
 def _reduce(pickler: ForkingPickler, value: object) -> Any:

@@ -122,7 +122,7 @@ def _check_arguments(machine: Machine, name: str, args: Sequence[Any]) -> None:
 def _expected_gpu(machine: Machine) -> torch.device:
     """Where a rank that has not said so most likely keeps its tensors."""
     rank = dist.get_node_local_rank(fallback_rank=dist.get_rank())
-    return machine.devices[machine.thread.index or rank % len(machine.devices)]
+    return machine.devices[machine.thread.index or rank % max(machine.visible_count, 1)]
 
 
 def _connect(group: dist.ProcessGroup, device: torch.device) -> _Communicator:

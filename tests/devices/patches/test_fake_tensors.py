@@ -1,0 +1,27 @@
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+
+def test_a_fake_tensor_has_the_device_of_the_real_one(gpu):
+    real = torch.ones(3, device="cuda", requires_grad=True)
+    with FakeTensorMode() as mode:
+        fake = mode.from_tensor(real)
+        (fake * 2).sum().backward()
+        assert fake.device == fake.grad.device == real.device
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_opcheck_passes_a_right_operator_and_fails_a_wrong_one(gpu, device):
+    @torch.library.custom_op(f"test_fake_tensors::twice_{device}", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    twice.register_autograd(lambda ctx, gradient: gradient * 2)
+    x = torch.ones(3, device=device, requires_grad=True)
+    assert set(torch.library.opcheck(twice, (x,)).values()) == {"SUCCESS"}
+    twice.register_fake(lambda x: x.new_empty(7))
+    with pytest.raises(Exception, match="test_faketensor failed"):
+        torch.library.opcheck(twice, (x,))
