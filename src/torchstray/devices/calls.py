@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import real_device
-from torchstray.compat.operators import is_operator
+from torchstray.compat.operators import is_fake, is_operator
 from torchstray.devices.backend import Function
 from torchstray.devices.events import Cause, Mismatch, Operand, RefusedCall
 from torchstray.devices.machine import Machine
@@ -68,7 +68,8 @@ def run_with(
         # A CPU scalar or index goes with a tensor on any device, so the result's is as unknown as the rest.
         return func(*args, **kwargs)
     _check_generator(machine, func, kwargs, device, operands)
-    if len(devices) > 1:
+    # A fake tensor says that it is on the CPU, wherever it was meant to be.
+    if len(devices) > 1 and not any(map(is_fake, inputs)):
         call = partial(run_mixed_call, machine.backend, func, args, kwargs, operands, machine.refuse)
         result, device = compute(machine, device, func, args, kwargs, call)
         device = tags.interned(device.type, device.index)

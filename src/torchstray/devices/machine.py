@@ -61,7 +61,9 @@ class Machine:
     ) -> None:
         self.backend = backend
         self.card = card
-        self.devices = tuple(tags.interned(backend.name, index) for index in range(count))
+        self.devices: tuple[torch.device, ...] = tuple(
+            tags.interned(backend.name, index) for index in range(count)
+        )
         self.key = f"_torchstray_{backend.name}_{count}"
         self.handlers = dict(handlers)
         self.scopes: list[SimulationScope] = []

@@ -119,7 +119,7 @@ def _is_script_module(machine: Machine, original: Function, kind: type, value: o
     if not (isinstance(value, nn.Module) and _REALLY_COMPILE in vars(value)):
         return False
     is_asked_by_program = not is_internal(sys._getframe(_FRAMES_OF_A_PATCH).f_code.co_filename)
-    return is_asked_by_program and kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)
+    return is_asked_by_program and kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)  # type: ignore[attr-defined]
 
 
 def _trace(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:

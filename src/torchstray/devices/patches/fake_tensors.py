@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from torchstray.compat import internals
 from torchstray.compat.function_modes import switched_off
 from torchstray.compat.late_patching import PatchesFor
@@ -16,7 +14,6 @@ from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
 from torchstray.devices.machine import Machine
 from torchstray.devices.replacing import around_internal, simulated_function
-from torchstray.state import tags
 
 _CHECKED_ON_CPU = "torch.library.opcheck checked an operator as if its arguments were on the CPU."
 _REASON = "It compares real tensors with fake ones, and looks up kernels by their device."
@@ -26,21 +23,9 @@ def patches() -> Iterator[Patch]:
     yield around_internal(internals.FAKE_FROM_REAL, _fake_from_real)
 
 
-def _fake_from_real(
-    machine: Machine,
-    original: Function,
-    converter: object,
-    /,
-    fake_mode: object,
-    t: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _fake_from_real(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     with switched_off():
-        fake = original(converter, fake_mode, t, *args, **kwargs)
-        if device := tags.tag_of(t):
-            tags.tag(fake, device)
-    return fake
+        return original(*args, **kwargs)
 
 
 def _operator_checks(module: ModuleType) -> Iterator[Patch]:
