@@ -20,5 +20,10 @@ def constructed_by(original: type, construct: Callable[..., Any], *, instances: 
                 return isinstance(value, (original, instances or original))
             return bool(super().__instancecheck__(value))
 
+        def __subclasscheck__(cls, kind: type) -> bool:  # noqa: N805
+            if cls is result:
+                return issubclass(kind, original | instances)
+            return bool(super().__subclasscheck__(kind))
+
     result: type = Meta(original.__name__, (original,), {"__module__": original.__module__})
     return result

@@ -57,6 +57,17 @@ def replace_functions(
                 yield around(target, name, _without_original(function), reason, backend=backend)
 
 
+def supply_functions(
+    target: Any, functions: Mapping[str, Function], reason: str, *, backend: str
+) -> Iterator[Patch]:
+    """As `replace_functions`, for names that a build without the device lacks, and that programs call."""
+    for name, function in functions.items():
+        original = getattr(target, name, not_simulated(f"{name} outside a simulation of {backend}"))
+        yield Patch(
+            target, name, simulated_function(original, _without_original(function), backend=backend), reason
+        )
+
+
 def returns(value: object) -> Function:
     """For `replace_functions`: a function that always gives `value`."""
     return lambda *args, **kwargs: value

@@ -14,6 +14,7 @@ OLD_STREAM = (
 def test_the_bindings_that_torchs_own_test_case_calls(gpu):
     side = torch.cuda.Stream()
     torch._C._cuda_setStream(stream_id=side.stream_id, device_index=0, device_type=side.device_type)
+    torch._C._cuda_setDevice(torch._C._cuda_getDevice())
     assert torch.cuda.current_stream() == side
     assert torch._C._cuda_getCurrentStream(0) != torch._C._cuda_getDefaultStream(0)
 

@@ -17,7 +17,7 @@ from torchstray.devices.backend import Function
 from torchstray.devices.cards import GpuSpec
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import DeviceLike, Machine
-from torchstray.devices.replacing import around_internal, replace_functions, returns
+from torchstray.devices.replacing import around_internal, replace_functions, returns, supply_functions
 
 _NO_DRIVER = "There is no driver to ask."
 _CUDA_VERSION = "12.8"
@@ -38,6 +38,7 @@ def patches() -> Iterator[Patch]:
         ((torch.cuda.profiler,), dict.fromkeys(("start", "stop"), returns(None))),
     ):
         yield from replace_functions(targets, functions, _NO_DRIVER, backend="cuda")
+    yield from supply_functions(BINDINGS, _BINDINGS_OF_EVERY_BUILD, _NO_DRIVER, backend="cuda")
     yield around_internal(internals.CUDA_LAZY_INIT, _lazy_init, backend="cuda")
     yield around_internal(internals.FLATTENS_RNN_WEIGHTS, returns(False), backend="cuda")
     flag = internals.CUDA_INITIALIZED
@@ -137,12 +138,14 @@ _PROPERTIES: dict[str, Function] = {
     ),
     **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), returns(0)),
 }
-_BINDINGS: dict[str, Function] = {
-    "_cuda_getDeviceCount": _DEVICES["device_count"],
+_BINDINGS_OF_EVERY_BUILD: dict[str, Function] = {
     "_cuda_init": Machine.initialize,
     "_cuda_synchronize": _synchronize,
     "_cuda_getDevice": _current_device,
     "_cuda_setDevice": _set_device,
+}
+_BINDINGS: dict[str, Function] = {
+    "_cuda_getDeviceCount": _DEVICES["device_count"],
     "_cuda_isCurrentStreamCapturing": returns(False),
     "_cuda_clearCublasWorkspaces": returns(None),
     "_get_accelerator": returns(torch.device("cuda")),

@@ -19,11 +19,10 @@ from torchstray.devices.cuda.sync_debugging import SyncDebugging
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.devices.machine import DeviceLike, Machine
 from torchstray.devices.replacing import (
-    not_simulated,
     replace_functions,
     returns,
     simulated_class,
-    simulated_function,
+    supply_functions,
 )
 from torchstray.state import tags
 
@@ -165,10 +164,7 @@ def patches() -> Iterator[Patch]:
         "_accelerator_setStream": _set_stream,
     }
     yield from replace_functions((torch.cuda, BINDINGS), functions, _REASON, backend="cuda")
-    for name, function in _BINDINGS.items():
-        # torch's TestCase calls these, also in a build that does not have them.
-        original = getattr(BINDINGS, name, not_simulated(f"torch._C.{name} outside a simulation of CUDA"))
-        yield Patch(BINDINGS, name, simulated_function(original, function, backend="cuda"), _REASON)
+    yield from supply_functions(BINDINGS, _BINDINGS, _REASON, backend="cuda")
     yield from replace_functions((Tensor,), {"record_stream": returns(None)}, _REASON, backend="cuda")
 
 
@@ -228,14 +224,12 @@ def _numbers_of(stream: Stream) -> tuple[int, int, int]:
     return stream.stream_id, stream.device_index, stream.device_type
 
 
-def _set_stream_by_numbers(
-    machine: Machine, original: Function, /, stream_id: int, device_index: int, device_type: int
-) -> None:
+def _set_stream_by_numbers(machine: Machine, /, stream_id: int, device_index: int, device_type: int) -> None:
     _set_stream(machine, Stream(gpu(machine, device_index), stream_id))
 
 
 _BINDINGS: dict[str, Function] = {
     "_cuda_setStream": _set_stream_by_numbers,
-    "_cuda_getCurrentStream": lambda machine, original, index: _numbers_of(_current_stream(machine, index)),
-    "_cuda_getDefaultStream": lambda machine, original, index: _numbers_of(_default_stream(machine, index)),
+    "_cuda_getCurrentStream": lambda machine, index: _numbers_of(_current_stream(machine, index)),
+    "_cuda_getDefaultStream": lambda machine, index: _numbers_of(_default_stream(machine, index)),
 }
