@@ -45,6 +45,8 @@ class Plan:
     """Leave the comparisons on these lines to the program."""
     resumed_loops: frozenset[Location] = frozenset()
     """An earlier launch skipped to the end of these, so its checkpoint may leave them nothing to do."""
+    rank: int = 0
+    """The one to play, of a job that has several. Any but the first goes only as far as its first step."""
 
 
 @dataclass(frozen=True)

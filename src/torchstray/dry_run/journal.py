@@ -62,6 +62,7 @@ class Reached(Enum):
     EVALUATION = auto()
     SAVE = auto()
     LOAD = auto()
+    OTHER_RANKS = auto()
     LIBRARY_SEARCH = auto()
     """A library looked for the last checkpoint, because the program asked to resume from it."""
 

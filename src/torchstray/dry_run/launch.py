@@ -19,6 +19,7 @@ def main(order_file: str) -> None:
         device=job.device,
         gpus=job.gpus,
         strict=job.strict,
+        steps=1 if order.plan.rank else None,
         extras=job.extras,
         gpu_model=job.gpu_model,
         gpu_memory=job.gpu_memory,

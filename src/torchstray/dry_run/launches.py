@@ -1,5 +1,6 @@
 """A whole dry run: the first launch, its retries, and a second launch that resumes."""
 
+import os
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from torchstray.dry_run.job import Job, Plan, UnusableJobError
 from torchstray.dry_run.journal import Reached
 from torchstray.dry_run.launching import UNUSABLE, Launch, launch
 from torchstray.dry_run.merging import merged
+from torchstray.dry_run.ranks import with_other_rank
 from torchstray.dry_run.resuming import place_to_resume_from
 from torchstray.overlay import Overlay, OverlayError, scratch_overlay
 from torchstray.report.report import Report
@@ -50,9 +52,24 @@ class _DryRun:
         first = self._settled_launch()
         changes = self._overlay.changes()
         place = None if first.status else place_to_resume_from(self._overlay.searches(), first.reached)
+        other = self._other_rank(first)
         second = self._resumed(first, place) if place else None
         report = merged(first, second, place, changes, self._overlay.caveats())
+        if Reached.OTHER_RANKS in first.reached:
+            report = with_other_rank(report, other and other.report, other.reached if other else ())
         return Result(report, first.status or (second.status if second else 0))
+
+    def _other_rank(self, first: Launch) -> Launch | None:
+        """Rank 0 cannot show a fault such as a forgotten `set_device`: its GPU is the default one."""
+        is_chosen = self._job.gpus == 1 or "RANK" in os.environ
+        if first.status or is_chosen or Reached.OTHER_RANKS not in first.reached:
+            return None
+        _say("Launching again as rank 1, up to its first step.")
+        loops = frozenset(each.location for each in first.cuts if each.is_training)
+        restore = self._overlay.snapshot()
+        other = launch(self._job, replace(self._plan, rank=1, resumed_loops=loops), self._overlay)
+        restore()
+        return other
 
     def _resumed(self, first: Launch, place: Path) -> Launch | None:
         name = self._sources.name(str(place))

@@ -22,6 +22,8 @@ UNUSABLE = 2
 _START = (
     "import sys; sys.path[0] = sys.argv[1]; from torchstray.dry_run.launch import main; main(sys.argv[2])"
 )
+_SECONDS_FOR_ANOTHER_RANK = 300
+"""It may be waiting for a sign from rank 0, which has ended."""
 _PASSED_ON = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -43,11 +45,16 @@ def launch(job: Job, plan: Plan, overlay: Overlay) -> Launch:
     (order := folder / "order").write_bytes(pickle.dumps(Order(job, folder, plan)))
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = [sys.executable, *flags, "-c", _START, _first_on_path(), str(order)]
+    environment = overlay.environment() | as_rank(job, plan.rank)
+    output = subprocess.DEVNULL if plan.rank else None
     with (
-        subprocess.Popen(command, env=overlay.environment() | as_rank(job), close_fds=False) as process,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=output, close_fds=False) as process,
         _signals_passed_to(process),
     ):
-        process.wait()
+        try:
+            process.wait(_SECONDS_FOR_ANOTHER_RANK if plan.rank else None)
+        except subprocess.TimeoutExpired:
+            process.terminate()
     journal = Journal(folder)
     for refusal in journal.entries(Refused):
         raise UnusableJobError(refusal.reason)

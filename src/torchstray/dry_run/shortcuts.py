@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch  # Before any module of ours is half loaded: see `diagnose.subprocesses`.
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -12,7 +13,7 @@ from torchstray.compat.patching import Patch, patched
 from torchstray.compat.rewriting import rewriting
 from torchstray.devices import machine as machines
 from torchstray.devices.hollow import hollow_tensors
-from torchstray.devices.one_rank import one_rank
+from torchstray.devices.one_rank import Role, one_rank
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.dispatch import Watch
 from torchstray.dry_run import adapters
@@ -44,7 +45,7 @@ class Shortcuts:
         context = Context(machines.running, self._order.plan, self._journal, self._activity, whole)
         with ExitStack() as stack:
             self._reads = stack.enter_context(hollow_tensors())
-            stack.enter_context(one_rank())
+            stack.enter_context(one_rank(self._role()))
             stack.enter_context(register_module_forward_pre_hook(self._activity.on_call))
             stack.enter_context(
                 patched([*loader_patches(context), *sampler_patches(), *self._checkpoint_patches()])
@@ -52,6 +53,10 @@ class Shortcuts:
             stack.enter_context(rewriting(LoopPass(Runtime(context), whole)))
             stack.enter_context(patched_on_import(adapters.late_patches(context)))
             yield
+
+    def _role(self) -> Role:
+        sent = self._order.folder.with_name("broadcasts")
+        return Role(self._order.plan.rank, sent, partial(self._journal.add_once, Reached.OTHER_RANKS))
 
     def on_uncaught(self, error: BaseException) -> None:
         with contained("judging an exception"):

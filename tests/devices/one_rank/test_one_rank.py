@@ -8,7 +8,7 @@ from torch import nn
 
 import torchstray
 from torchstray.devices.hollow import hollow_tensors
-from torchstray.devices.one_rank import one_rank
+from torchstray.devices.one_rank import Role, one_rank
 from torchstray.rank_variables import rank_variables
 from torchstray.state.values import has_real_values, hollow_of
 
@@ -18,7 +18,7 @@ WEIGHT = 4 * WIDTH**2
 
 @pytest.fixture
 def alone():
-    with torchstray.simulate(gpus=RANKS, gpu_model="H100"), hollow_tensors(), one_rank():
+    with torchstray.simulate(gpus=RANKS, gpu_model="H100"), hollow_tensors(), one_rank(Role()):
         yield
 
 

@@ -1,4 +1,4 @@
-"""One process plays rank 0 of a job of any size, and every other rank is taken to hold what it holds.
+"""One process plays one rank of a job of any size, and every other rank is taken to hold what it holds.
 
 Shapes, shards and memory are then those of a real rank, and no rank ever waits for another.
 """
@@ -11,11 +11,14 @@ import torch.distributed as dist
 from torchstray.compat.late_patching import patched_on_import
 from torchstray.compat.patching import patched
 from torchstray.devices import machine as machines
-from torchstray.devices.one_rank import checkpoints, collectives, groups, launchers
+from torchstray.devices.one_rank import checkpoints, collectives, groups, launchers, objects
+from torchstray.devices.one_rank.role import Role
+
+__all__ = ["Role", "one_rank"]
 
 
 @contextmanager
-def one_rank() -> Iterator[None]:
+def one_rank(role: Role) -> Iterator[None]:
     """Do without the other ranks in the running simulation, which should end with this block."""
     machine = machines.running
     if machine is None:
@@ -25,8 +28,15 @@ def one_rank() -> Iterator[None]:
         return
     machine.hooks.add(collectives.CollectiveHook())
     with (
-        patched([*groups.patches(), *collectives.patches(), *launchers.patches()]),
-        patched_on_import(checkpoints.LATE_PATCHES | launchers.LATE_PATCHES),
+        patched(
+            [
+                *groups.patches(role),
+                *objects.patches(role),
+                *collectives.patches(),
+                *launchers.patches(role.rank),
+            ]
+        ),
+        patched_on_import(checkpoints.LATE_PATCHES | launchers.late_patches(role.rank)),
         machine.hooks.watching_thread(),
     ):
         yield

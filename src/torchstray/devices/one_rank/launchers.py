@@ -1,10 +1,14 @@
-"""Launchers start rank 0, and no other."""
+"""Launchers start one rank, and no other."""
 
 import inspect
 import os
+import runpy
 import subprocess
+import sys
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,34 +25,57 @@ from torchstray.rank_variables import rank_variables
 _REASON = "It starts a process for each rank."
 
 
-def patches() -> Iterator[Patch]:
+def patches(rank: int) -> Iterator[Patch]:
     for module in (torch.multiprocessing, import_module("torch.multiprocessing.spawn")):
-        yield around(module, "start_processes", _start_first, _REASON)
+        yield around(module, "start_processes", partial(_spawn, rank), _REASON)
 
 
-def _start_first(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return original(**inspect.signature(original).bind(*args, **kwargs).arguments | {"nprocs": 1})
+def _spawn(rank: int, machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    work = partial(_call_as, rank % given.get("nprocs", 1), given["fn"]) if rank else given["fn"]
+    return original(**given | {"fn": work, "nprocs": 1})
 
 
-def _torchrun(module: ModuleType) -> Iterator[Patch]:
-    yield around(module, "launch_agent", _launch_first, _REASON)
+def _call_as(rank: int, work: Function, _first: int, /, *args: Any) -> Any:
+    return work(rank, *args)
 
 
-def _launch_first(
-    machine: Machine, original: Function, config: Any, entrypoint: Any, args: list[Any], **_: Any
+def _torchrun(rank: int, module: ModuleType) -> Iterator[Patch]:
+    yield around(module, "launch_agent", partial(_launch, rank), _REASON)
+
+
+def _launch(
+    rank: int, machine: Machine, original: Function, config: Any, entrypoint: Any, args: list[Any], **_: Any
 ) -> dict[int, Any]:
     """`torchrun` and `accelerate launch` end here. No node is asked to join."""
-    variables = rank_variables(config.nproc_per_node, config.max_nodes) | {
+    variables = rank_variables(config.nproc_per_node, config.max_nodes, rank) | {
         "TORCHELASTIC_RUN_ID": config.run_id or "none",
         "TORCHELASTIC_RESTART_COUNT": "0",
     }
     with patched(Patch(os.environ, *variable, "torchrun sets it.") for variable in variables.items()):
         if callable(entrypoint):
-            return {0: entrypoint(*args)}
-        words = [str(word).replace("${local_rank}", "0") for word in args]
-        if status := subprocess.run([entrypoint, *words], check=False).returncode:
+            return {rank: entrypoint(*args)}
+        words = [str(word).replace("${local_rank}", variables["LOCAL_RANK"]) for word in args]
+        if entrypoint == sys.executable:
+            _run_here(words[words[0] == "-u" :])
+        elif status := subprocess.run([entrypoint, *words], check=False).returncode:
             raise SystemExit(status if status > 0 else 128 - status)
-    return {0: None}
+    return {rank: None}
+
+
+def _run_here(words: list[str]) -> None:
+    """As `python WORDS` would. A new Python would compile the script before it joined the simulation."""
+    is_module = words[0] == "-m"
+    arguments = words[is_module:]
+    folder = Path.cwd() if is_module else Path(arguments[0]).resolve().parent
+    reason = "The program reads it."
+    with patched(
+        [Patch(sys, "argv", arguments, reason), Patch(sys, "path", [str(folder), *sys.path], reason)]
+    ):
+        if is_module:
+            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(Path(arguments[0]).absolute()), run_name="__main__")
 
 
 def _lightning(module: ModuleType) -> Iterator[Patch]:
@@ -63,7 +90,8 @@ def _start_no_other(machine: Machine, original: Function, launcher: Any) -> None
     os.environ["WORLD_SIZE"] = str(launcher.num_processes * launcher.num_nodes)
 
 
-LATE_PATCHES: dict[str, PatchesFor] = {
-    "torch.distributed.launcher.api": _torchrun,
-    **dict.fromkeys(LIGHTNING_LAUNCHERS, _lightning),
-}
+def late_patches(rank: int) -> dict[str, PatchesFor]:
+    return {
+        "torch.distributed.launcher.api": partial(_torchrun, rank),
+        **dict.fromkeys(LIGHTNING_LAUNCHERS, _lightning),
+    }

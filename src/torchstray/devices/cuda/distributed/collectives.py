@@ -103,7 +103,7 @@ def _check(machine: Machine, name: str, group: dist.ProcessGroup, tensors: Seque
     if group.bound_device_id and device is not own:
         machine.refuse(refusal(error=dist.DistBackendError(_NOT_BOUND), misplaced=on_gpus[:1]))
         device = own
-    if known is None and name not in c10d.POINT_TO_POINT and not c10d.is_fake(group):
+    if known is None and name not in c10d.POINT_TO_POINT:
         known = machine.part(_Communicators)[group] = _connect(group, device)
     if known and (rival := _rival_for(known, group, device)) is not None:
         error = dist.DistBackendError(_DUPLICATE.format(group.rank(), rival, device.index))
@@ -127,6 +127,10 @@ def _expected_gpu(machine: Machine) -> torch.device:
 
 def _connect(group: dist.ProcessGroup, device: torch.device) -> _Communicator:
     """Waits for the other ranks, as NCCL's first collective does."""
+    if c10d.is_fake(group):
+        # No other rank is running. The first is taken to be on the first GPU, and the rest on their own.
+        ranks = dist.get_process_group_ranks(group)
+        return _Communicator([crc32(b"0/0") if rank == 0 else -1 for rank in ranks], device)
     with switched_off():
         identities = [torch.tensor([0], device=CPU) for _ in range(group.size())]
         group.allgather([identities], [torch.tensor([_identity(device)], device=CPU)]).wait()
