@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import termios
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -68,7 +69,11 @@ def test_a_terminal_shows_progress_and_ctrl_c_gives_the_report(script):
     termios.tcsetwinsize(terminal, (24, 120))
     command = [sys.executable, "-m", "torchstray", "run", "train.py"]
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
-    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as process:
+    # A suite that a shell runs in the background ignores Ctrl-C, and so would its children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=terminal, stderr=terminal, env=environment, preexec_fn=heed
+    ) as process:
         os.close(terminal)
         shown = b""
         while b"operations on simulated cuda:0. Ctrl-C" not in shown.partition(b"ready\r\n")[2]:

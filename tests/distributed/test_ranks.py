@@ -51,7 +51,7 @@ def test_torchrun_merges_the_findings_of_its_ranks(launch):
         ("device-mismatch", "the offset"),
     ]
     assert run.findings[1]["message"] == "`metric` is on cpu, and NCCL takes only tensors on a GPU"
-    assert run.findings[2]["message"] == "`offset` is on cuda:0, but meets tensors on cuda:1"
+    assert run.findings[2]["message"] == "`offset` is put on cuda:0, but meets tensors on cuda:1"
 
 
 def test_strict_stops_two_ranks_on_one_gpu(launch, tmp_path):

@@ -35,6 +35,7 @@ def test_json_has_the_documented_keys(finding, project):
         "caveats": ["Eager."],
         "complete": True,
         "not_run": [],
+        "memory": [],
     }
 
 

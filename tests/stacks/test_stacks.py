@@ -33,7 +33,10 @@ def test_lightning_which_starts_a_second_rank(launch):
     run = run_stack(launch, "lightning", "--gpus=2")
     assert all(f"trained on cuda:{rank}" in run.stdout for rank in (0, 1))
     assert "in 2 processes" in run.summary
-    assert run.caveats == ["NCCL's collectives ran on gloo, over the loopback interface."]
+    assert run.caveats == [
+        "NCCL's collectives ran on gloo, over the loopback interface.",
+        "Code that never ran is not listed for with_lightning.py, which a child process loaded before torch.",
+    ]
 
 
 def test_accelerate_with_compilers(launch):

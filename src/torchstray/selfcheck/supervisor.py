@@ -41,7 +41,7 @@ class Supervisor:
     def discover(self, kind: str | None) -> Accelerator | None:
         """In another process, since some devices serve only one at a time."""
         with closing(self._answers(Discovery(kind))) as answers:
-            found = next(answers, OUT_OF_TIME)
+            found: Any = next(answers, OUT_OF_TIME)
         if found is OUT_OF_TIME:
             raise WorkerError("the time ran out while torch looked for a device")
         return Accelerator(**found) if found else None

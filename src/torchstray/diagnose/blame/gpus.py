@@ -66,14 +66,23 @@ def _chosen(context: MismatchContext) -> Finding | None:
                 device = context.device_code(location)
                 # As in `x, y = x.cuda(), y.cuda()`.
                 calls = calls if isinstance(getattr(statement, "value", None), ast.Tuple) else calls[:1]
+                subject = _subject(statement, calls[0])
                 return stale_device(context, location) or context.error(
                     location,
                     rule=Rule.DEVICE_MISMATCH,
-                    message=f"a tensor is put on {context.source}, but meets tensors on {context.target}",
+                    message=f"{subject} is put on {context.source}, but meets tensors on {context.target}",
                     detail=_CURRENT_GPU if _names_no_index(calls[0]) else "",
                     help=remedies.all_edited(statement, {call: redirected(call, device) for call in calls}),
                 )
     return None
+
+
+def _subject(statement: ast.stmt, call: ast.Call) -> str:
+    """The variable that gets the call's result, if there is one."""
+    match statement:
+        case ast.Assign([ast.Name(name)], value) if value is call:
+            return f"`{name}`"
+    return "a tensor"
 
 
 def chooses_device(node: ast.Call) -> bool:
