@@ -38,7 +38,7 @@ def _keeps_weight(layer: nn.Linear, move: Callable[[nn.Module], Any]) -> bool:
 def _train(layer: nn.Linear, optimizer: torch.optim.Optimizer) -> bool:
     before = layer.weight.detach().cpu().clone()
     layer(torch.ones(1, 2, device=layer.weight.device)).sum().backward()
-    if layer.weight.is_xla:
+    if layer.weight.device.type == "xla":
         import_module(_XLA_MODEL).optimizer_step(optimizer, barrier=True)
     else:
         optimizer.step()
@@ -65,7 +65,7 @@ def old_and_new_parameter(device: str) -> object:
     layer.bias.requires_grad_(False)
     layer(torch.ones(2)).sum().backward()
     layer.to(device)
-    new = layer.weight
+    new: Any = layer.weight
     return {
         "devices": [str(getattr(tensor, "device", None)) for tensor in (old, old.grad, new, new.grad)],
         "type": [type(new).__name__, new.type(), new.is_xla, new.is_cuda, new.is_leaf],
