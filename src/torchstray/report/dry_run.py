@@ -37,7 +37,7 @@ class FileChange:
 class DryRun:
     trained: bool
     evaluated: bool
-    """Whether a model was called without gradients, after some training."""
+    """Whether a model was called without gradients."""
     saved: bool
     resumed_from: str | None
     loops: tuple[CutLoop, ...]

@@ -50,8 +50,7 @@ class Activity(Watch):
         self.calls = 0
         self._journal = journal
         self._main_loops = self.thread.loops
-        self._awaits_evaluation: bool | None = None
-        """None until there has been some training."""
+        self._awaits_evaluation = True
         self._learners: set[int] = set()
         """The ids of the modules that have been called with gradients."""
         self._last_calls: dict[int, int] = {}
@@ -96,9 +95,7 @@ class Activity(Watch):
         return not vars(module).get("training") or (id(module) in self._learners and is_outermost)
 
     def _note_training(self, steps: int) -> None:
-        if self._awaits_evaluation is None:
-            self._awaits_evaluation = True
-            self._journal.add_once(Reached.TRAINING)
+        self._journal.add_once(Reached.TRAINING)
         for loop in self.thread.loops:
             workload = loop.workload
             workload.steps += steps
