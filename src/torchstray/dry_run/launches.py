@@ -12,7 +12,7 @@ from torchstray.dry_run.journal import Reached
 from torchstray.dry_run.launching import UNUSABLE, Launch, launch
 from torchstray.dry_run.merging import merged
 from torchstray.dry_run.ranks import with_other_rank
-from torchstray.dry_run.resuming import place_to_resume_from
+from torchstray.dry_run.resuming import has_resumed, is_refusal_to_overwrite, place_to_resume_from
 from torchstray.overlay import Overlay, OverlayError, scratch_overlay
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
@@ -54,7 +54,8 @@ class _DryRun:
         place = None if first.status else place_to_resume_from(self._overlay.searches(), first.reached)
         other = self._other_rank(first)
         second = self._resumed(first, place) if place else None
-        report = merged(first, second, place, changes, self._overlay.caveats())
+        resumed_from = place if second and has_resumed(second, changes) else None
+        report = merged(first, second, resumed_from, changes, self._overlay.caveats())
         if Reached.OTHER_RANKS in first.reached:
             report = with_other_rank(report, other and other.report, other.reached if other else ())
         return Result(report, first.status or (second.status if second else 0))
@@ -78,7 +79,7 @@ class _DryRun:
             self._plan, resumed_loops=frozenset(each.location for each in first.cuts if each.is_training)
         )
         second = self._settled_launch()
-        if second.failure and Reached.LOAD not in second.reached and _is_refusal_to_overwrite(second):
+        if is_refusal_to_overwrite(second):
             _say("The job refuses to run over its own output, so it does not resume.")
             return None
         return second
@@ -107,15 +108,6 @@ class _DryRun:
 
     def _overlay_limit(self, attempt: Launch) -> str | None:
         return attempt.failure and self._overlay.limit_behind(attempt.failure.summary)
-
-
-def _is_refusal_to_overwrite(second: Launch) -> bool:
-    failure = second.failure
-    return (
-        failure is not None
-        and not second.cuts
-        and (failure.is_deliberate or "exist" in failure.summary.lower())
-    )
 
 
 def _say(sentence: str) -> None:

@@ -24,7 +24,7 @@ def merged(
     changes: Sequence[Change],
     caveats: Iterable[str],
 ) -> Report:
-    """`changes` are those of the first launch. The second one, if any, resumed from what that wrote."""
+    """`changes` are those of the first launch. The second one, if any, ran on what that wrote."""
     launches = [first, *([second] if second else [])]
     reports = [each.report for each in launches]
     branches = {
@@ -34,7 +34,7 @@ def merged(
         trained=Reached.TRAINING in first.reached,
         evaluated=any(Reached.EVALUATION in each.reached for each in launches),
         saved=Reached.SAVE in first.reached or any(each.path.suffix in _WEIGHTS for each in changes),
-        resumed_from=str(resumed_from) if second else None,
+        resumed_from=str(resumed_from) if resumed_from else None,
         loops=_cut_loops(first.cuts),
         branches=tuple(branches),
         files=tuple(FileChange(str(each.path), str(each.kind)) for each in changes),

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from torchstray.dry_run.journal import Reached
-from torchstray.overlay import Search
+from torchstray.dry_run.launching import Launch
+from torchstray.overlay import Change, Search
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _LIBRARIES_THAT_RESUME = ("trainer_utils.py", "checkpoint.py")
@@ -24,3 +25,15 @@ def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached
         if suffixes & _CHECKPOINTS or (Reached.SAVE in reached and suffixes - _NO_CHECKPOINTS):
             return search.path
     return None
+
+
+def has_resumed(second: Launch, changes: Iterable[Change]) -> bool:
+    """A program may look for its output only to avoid writing over it. Only `torch.load` is seen."""
+    has_other_readers = any(change.path.suffix in _CHECKPOINTS for change in changes)
+    return Reached.LOAD in second.reached or has_other_readers
+
+
+def is_refusal_to_overwrite(second: Launch) -> bool:
+    if (failure := second.failure) is None or second.cuts or Reached.LOAD in second.reached:
+        return False
+    return failure.is_deliberate or "exist" in failure.summary.lower()
