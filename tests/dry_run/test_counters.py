@@ -94,7 +94,7 @@ def test_the_best_model_is_saved_although_made_up_results_do_not_improve(shorten
             if accuracy > best:
                 seen.append(epoch)
     """)
-    assert result.seen == [0]
+    assert result.seen == [0, 89]
 
 
 def test_checks_and_sizes_of_data_are_left_alone(shortened):
@@ -140,3 +140,33 @@ def test_a_buffer_is_full_only_when_it_is(shortened):
         seconds_each=0.1,
     )
     assert (result.seen[0], result.seen[-1]) == (False, True)
+
+
+def test_what_follows_a_loss_of_patience_is_reached(shortened):
+    result = shortened("""
+        best, counter = 9.0, 0
+        for epoch in range(90):
+            train()
+            loss = 1 / (1 + epoch)
+            if loss > best:
+                counter += 1
+                if counter >= 7:
+                    seen.append("restored")
+                    break
+            else:
+                best = loss
+                seen.append(epoch)
+    """)
+    assert result.seen == [0, 1, "restored"]
+
+
+def test_a_counter_can_be_a_tensor_or_be_assigned(shortened):
+    result = shortened("""
+        calls, n = torch.tensor(0).cuda(), 0
+        for _ in range(9000):
+            train()
+            calls += 1
+            n = n + 2
+            seen.append([(calls > 5000).float().item(), n > 17_000])
+    """)
+    assert result.seen == [[0, False], [0, False], [1, False], [1, True], [1, True]]

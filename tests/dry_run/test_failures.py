@@ -7,8 +7,8 @@ LOOP = """
         for step in range(1000):
             train()
             losses.append(1.0)
-            if step % 500 == 250:
-                late = 1
+            if losses[-1] < 0:
+                late = config["late"] = model.late = 1
 """
 
 
@@ -16,6 +16,9 @@ LOOP = """
     "line",
     [
         "losses[500]",
+        "late",
+        "model.late",
+        "config['late']",
         "assert len(losses) == 1000",
         "torch.tensor(losses) + torch.ones(1000)",
         "torch.tensor(losses).view(10, 100)",

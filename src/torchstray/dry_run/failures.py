@@ -5,11 +5,14 @@ import re
 import traceback
 from collections.abc import Sequence
 
-from torchstray.analysis.stack import raised_at
+from torch import Tensor
+
+from torchstray.analysis.stack import raised_at, variables_of
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.dry_run.journal import Failure
 from torchstray.postmortem.messages import parse_error
 from torchstray.report.finding import Location
+from torchstray.state.values import has_real_values
 
 _OF_COUNTS = (ArithmeticError, AssertionError, IndexError, StopIteration, UnboundLocalError)
 _OF_SIZES = re.compile(
@@ -17,6 +20,9 @@ _OF_SIZES = re.compile(
     r"|\bnan\b|infinit|StopIteration|only one class|number of|no data|negative|tried to step"
     r"|broadcast|zip\(\)|dimension|not found",
     re.IGNORECASE,
+)
+_OF_VALUES = re.compile(
+    r"constraint|singular|definite|converge|probabilit|between 0 and 1|\b(nan|infs?)\b", re.I
 )
 _OF_LAYERS = re.compile(r"cannot be multiplied|normalized_shape|to have \d+ channels|size mismatch for|dtype")
 _OF_CHECKPOINTS = re.compile(r"ckpt|checkpoint|best|last|epoch|step|\.pth?\b|\.safetensors|\d\.\w+'")
@@ -44,6 +50,8 @@ def failure_of(error: BaseException, stand_in_reads: Sequence[Location]) -> Fail
     )
     names_sizes = isinstance(error, ValueError | RuntimeError) and len(re.findall(r"\d+", summary)) > 1
     reads = [read for read in stand_in_reads if is_suspect and (is_far_reaching or _is_near(read, stack))]
+    if location and _OF_VALUES.search(str(error)) and (stand_in_reads or _meets_stand_ins(error)):
+        reads.append(location)
     return Failure(
         summary, location, stack, names_sizes, is_suspect, reads[-1] if reads else None, is_deliberate
     )
@@ -54,10 +62,14 @@ def _depends_on_counts(error: BaseException, line: str) -> bool:
     match error:
         case _ if isinstance(error, _OF_COUNTS) or "NoneType" in message:
             return True
-        case KeyError():  # A setting that is misspelt has no number in it.
-            return bool(re.search(r"\d", message))
-        case NameError() | AttributeError() if error.name:
-            return _is_assigned_somewhere(error.name, error)
+        case KeyError(args=[str(key)]) if not re.search(r"\d", key):
+            return _is_in_source(rf"""\[["']{re.escape(key)}["']\] *=[^=]""", error)
+        case KeyError():
+            return True
+        case NameError(name=str(name)):
+            return _is_in_source(rf"(?<![\w.]){name}\b[\w, ]*(=[^=]| in )", error)
+        case AttributeError(name=str(name)):
+            return _is_in_source(rf"\.{re.escape(name)} *=[^=]", error)
         case OSError():
             return "save" not in line and bool(_OF_CHECKPOINTS.search(message))
         case ValueError() | RuntimeError():
@@ -74,11 +86,19 @@ def _is_conditional(location: Location, line: str) -> bool:
     return any(re.search(r"[<>]|[=!]=|nan|finite|close|len\(|\bnot\b|None|assert", test) for test in tests)
 
 
-def _is_assigned_somewhere(name: str, error: BaseException) -> bool:
-    """Then the assignment may be in an iteration that was skipped."""
+def _is_in_source(assignment: str, error: BaseException) -> bool:
+    """If the file assigns what is missing, it may do so in an iteration that was skipped."""
     location = raised_at(error)
-    assignment = re.compile(rf"\b{re.escape(name)}\b[\w, ]*(=[^=]| in )")
-    return location is not None and any(map(assignment.search, linecache.getlines(location.file)))
+    return location is not None and any(
+        re.search(assignment, each) for each in linecache.getlines(location.file)
+    )
+
+
+def _meets_stand_ins(error: BaseException) -> bool:
+    values = (
+        each for frame, _ in traceback.walk_tb(error.__traceback__) for each in variables_of(frame).values()
+    )
+    return any(issubclass(type(value), Tensor) and not has_real_values(value) for value in values)
 
 
 def _is_near(read: Location, stack: Sequence[Location]) -> bool:

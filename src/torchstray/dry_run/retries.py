@@ -54,7 +54,7 @@ def doubt(attempts: Sequence[Launch], sources: Sources) -> str | None:
     if failure.stand_in_read and not _is_about_true_sizes(attempts):
         return (
             f"{opening} It may come from the made-up value that {_place(failure.stand_in_read, sources)} "
-            "reads. `torchstray run` computes real values."
+            "uses. `torchstray run` computes real values."
         )
     return None
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchstray.compat.storage import disable_torch_function
 from torchstray.dry_run.loops.counters import Counter, RunningLoop, Track
 from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind
+from torchstray.state.values import has_real_values
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -29,10 +30,17 @@ _NEGATED = ("!=", "not in", "%!=")
 _MOST_MILESTONES = 1000
 
 
-def as_number(value: object) -> float | None:
-    """Python's or NumPy's number as Python's. A flag or a tensor is no counter."""
+def as_number(value: object, *, of_any_tensor: bool = False) -> float | None:
+    """A number of any library as Python's. A flag is none. Usually a tensor must hold a true integer."""
     if type(value) is int or type(value) is float:
         return value
+    if isinstance(value, Tensor):
+        with disable_torch_function():  # The program does not see it being read.
+            is_plain = type(value) is Tensor and value.numel() == 1 and not value.is_meta
+            is_wanted = is_plain and (
+                of_any_tensor or (not value.is_floating_point() and has_real_values(value))
+            )
+            return as_number(value.item()) if is_wanted else None
     if isinstance(value, Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, Integral) else float(value)
     return None
@@ -58,24 +66,29 @@ class Comparison:
     @property
     def is_early_exit(self) -> bool:
         """Whether it leaves a loop for a reason that need never come, as early stopping does."""
-        return self.site.is_exit and any(each and each.kind is CounterKind.PATIENCE for each in self.counters)
+        return self.site.is_exit and any(
+            each and each.kind in (CounterKind.PATIENCE, CounterKind.LIMIT) for each in self.counters
+        )
 
     def answer(self, left: Any, right: Any, loops: Sequence[RunningLoop]) -> bool | None:
         """None if the program's own answer stands."""
         operands = [as_number(left), self._plain(right)]
         if None in operands or any(isinstance(each, float) and not math.isfinite(each) for each in operands):
             return None
+        natural = self._compare(*operands)
         for side, counter in enumerate(self.counters):
             if counter is not None and isinstance(operands[side], int | float):
                 operands[side] = counter.observe(operands[side], loops)  # type: ignore[arg-type]
         before, self._operands = self._operands, operands
         if self.is_early_exit and not all(loop.is_at_last_stop for loop in loops):
             return None
-        if self.site.operator not in _ORDERINGS and self._was_passed(before, loops):
+        if self._has_run_out_of_patience(loops):
+            answer = self._with(0, operands[1] + (self.site.operator in _ORDERINGS))
+        elif self.site.operator not in _ORDERINGS and self._was_passed(before, loops):
             answer = self.site.operator not in _NEGATED
         else:
             answer = bool(self._compare(*operands))
-        return None if answer == self._compare(left, right) else answer
+        return None if answer == natural else answer
 
     def turning_points(self, counter: Counter, track: Track, after: int) -> Iterator[int]:
         """The iterations of a loop, later than `after`, at which the answer will change."""
@@ -91,6 +104,12 @@ class Comparison:
             )
             if (iteration := next(turned, after if candidates else iteration)) > after:
                 yield iteration
+
+    def _has_run_out_of_patience(self, loops: Sequence[RunningLoop]) -> bool:
+        """In the last epoch, the count of those with no improvement is taken to have reached its limit."""
+        counter, is_limit = self.counters[0], isinstance(self._operands[1], int) and self._operands[1] > 0
+        is_last = bool(loops) and all(loop.is_at_last_stop for loop in loops)
+        return is_last and is_limit and counter is not None and counter.kind is CounterKind.PATIENCE
 
     def _with(self, side: int, value: float) -> bool:
         return bool(self._compare(*(value if each == side else self._operands[each] for each in (0, 1))))
@@ -139,30 +158,3 @@ class Comparison:
             return False
         is_first, self._guessed_in = self._guessed_in != (id(loop), loop.index), (id(loop), loop.index)
         return is_first
-
-
-class BestSoFar:
-    """A comparison of a result with the best one yet. Made-up results need not get better, or worse."""
-
-    def __init__(self, site: ComparisonSite) -> None:
-        self.site = site
-        self._answers: set[bool] = set()
-
-    def answer(self, left: Any, right: Any, loops: Sequence[RunningLoop]) -> bool | None:
-        numbers = _as_result(left), _as_result(right)
-        if None in numbers:
-            return None
-        compare = OPERATORS[self.site.operator]
-        answer = natural = bool(compare(*numbers))
-        if not self._answers and numbers == (0, 0):  # A real accuracy would beat the 0 that `best` starts at.
-            answer = compare(0, 1) if self.site.left else compare(1, 0)
-        elif self._answers == {answer} and loops and loops[0].is_at_last_stop and not self.site.is_exit:
-            answer = not answer
-        self._answers.add(answer)
-        return None if answer == natural else answer
-
-
-def _as_result(value: object) -> float | None:
-    """An accuracy is often left in a tensor. The program does not see it being read."""
-    with disable_torch_function():
-        return as_number(value.item() if isinstance(value, Tensor) and value.numel() == 1 else value)

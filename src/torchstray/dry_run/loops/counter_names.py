@@ -4,23 +4,23 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchstray.dry_run.loops.sites import CounterKind
+from torchstray.dry_run.loops.sites import CounterKind, Improvement
 
 _PROGRESS = re.compile(
     r"(^|_)(step|timestep|iter|iteration|itr|it|epoch|update|episode|frame)s?(_?(num|id|idx|index|i|no|count|cnt|done))?$"
     r"|^(batch|epoch)_?(idx|index|id|i|num|nb)$|^batches_done$|^(n|num)_calls$",
     re.IGNORECASE,
 )
-_PATIENCE = re.compile(
-    r"patien|bad|improv|wait|stall|stop|fail|retr|trigger|since|^counter$|elapsed|time(?!step)"
-)
+_PATIENCE = re.compile(r"patien|bad_?epoch|improv|stall|plateau|trigger|early|^(es_|stop_)?counter$")
+_LIMIT = re.compile(r"bad|wait|stop|fail|retr|error|since|elapsed|time(?!step)")
 _BEST = re.compile(
     r"best|^(min|max|lowest|highest)_?(val|valid|test|eval|dev)?_?(loss|acc|score|err|reward)", re.I
 )
+_TALLIES = ((CounterKind.PATIENCE, _PATIENCE), (CounterKind.LIMIT, _LIMIT), (CounterKind.PROGRESS, _PROGRESS))
 _CLOCKS = ("time", "perf_counter", "monotonic")
 _COUNTING_CALLS = ("range", "trange", "enumerate", "count")
 _RESIZING = ("append", "appendleft", "insert", "pop", "popleft", "popitem")
-_ORDER = (CounterKind.PATIENCE, CounterKind.PROGRESS, CounterKind.TALLY, CounterKind.SIZE)
+_ORDER = (CounterKind.LIMIT, CounterKind.PATIENCE, CounterKind.PROGRESS, CounterKind.TALLY, CounterKind.SIZE)
 
 Scope = ast.Module | ast.FunctionDef
 
@@ -39,7 +39,7 @@ class CounterNames:
         self._locals = {name for node in nodes if (name := _bound_name(node))} - shared
         # An attribute is counted in one method and tested in another.
         for node in ast.walk(scope) if outer is None else ():
-            if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Name):
+            if not isinstance(_counted_in(node), ast.Name):
                 self._note_tally(node)
         for node in nodes:
             self._note(node)
@@ -62,7 +62,7 @@ class CounterNames:
             case ast.Call(ast.Name("len"), [_]):
                 return CounterKind.SIZE
             case ast.Call(ast.Name(name) | ast.Attribute(_, name), []) if name in _CLOCKS:
-                return CounterKind.PATIENCE
+                return CounterKind.LIMIT
         name = _name_of(node) or ""
         owner = self._owner_of(name) if isinstance(node, ast.Name) else self._top
         return owner._kinds.get(name) or (CounterKind.PROGRESS if _PROGRESS.search(name) else None)
@@ -72,7 +72,7 @@ class CounterNames:
 
     def _note(self, node: ast.AST) -> None:
         match node:
-            case ast.AugAssign():
+            case _ if _counted_in(node):
                 self._note_tally(node)
             case ast.For(target, iterable) if any(map(_is_counting_call, ast.walk(iterable))):
                 first = target.elts[0] if isinstance(target, ast.Tuple) and target.elts else target
@@ -81,11 +81,38 @@ class CounterNames:
             case ast.Assign([ast.Name(name)], ast.BinOp() as value) if kind := self.kind_of(value):
                 self._kinds.setdefault(name, kind)
 
-    def _note_tally(self, node: ast.AugAssign) -> None:
-        if isinstance(node.op, ast.Add | ast.Sub) and (name := _name_of(node.target)):
-            kind = CounterKind.PROGRESS if _PROGRESS.search(name) else CounterKind.TALLY
-            owner = self._owner_of(name) if isinstance(node.target, ast.Name) else self._top
-            owner._kinds[name] = CounterKind.PATIENCE if _PATIENCE.search(name) else kind
+    def _note_tally(self, node: ast.AST) -> None:
+        if (target := _counted_in(node)) and (name := _name_of(target)):
+            owner = self._owner_of(name) if isinstance(target, ast.Name) else self._top
+            owner._kinds[name] = next(
+                (kind for kind, pattern in _TALLIES if pattern.search(name)), CounterKind.TALLY
+            )
+
+
+def _counted_in(node: ast.AST) -> ast.expr | None:
+    """The `x` of `x += 1` or `x = x + 1`."""
+    match node:
+        case ast.AugAssign(target, ast.Add() | ast.Sub()):
+            return target
+        case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())) if _name_of(target) == _name_of(
+            left
+        ):
+            return target
+    return None
+
+
+def improvement_in(statement: ast.If | None) -> Improvement:
+    """For a comparison with the best result that is the test of `statement`, or stands alone."""
+    if statement is None:
+        return Improvement(answer=True, has_patience=False)
+    then, otherwise = (any(map(_counts_patience, each)) for each in (statement.body, statement.orelse))
+    targets = (each for node in statement.orelse if isinstance(node, ast.Assign) for each in node.targets)
+    return Improvement(not then and not any(map(is_best_so_far, targets)), then or otherwise)
+
+
+def _counts_patience(statement: ast.stmt) -> bool:
+    target = _counted_in(statement)
+    return target is not None and bool(_PATIENCE.search(_name_of(target) or ""))
 
 
 def guards_a_container(node: ast.If) -> bool:

@@ -53,6 +53,7 @@ class Track:
 
 class RunningLoop(Protocol):
     index: int
+    ran: int
     is_late: bool
     tracks: dict["Counter", Track]
 

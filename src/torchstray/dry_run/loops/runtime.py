@@ -10,12 +10,13 @@ from torch.utils.data import get_worker_info
 
 from torchstray.diagnose.containment import record_fault
 from torchstray.dry_run.journal import Forced
-from torchstray.dry_run.loops.comparisons import OPERATORS, BestSoFar, Comparison
+from torchstray.dry_run.loops.best_so_far import BestSoFar
+from torchstray.dry_run.loops.comparisons import OPERATORS, Comparison
 from torchstray.dry_run.loops.counters import Counter
 from torchstray.dry_run.loops.iterations import Iterations, site_of_call
 from torchstray.dry_run.loops.library_loops import functions_to_rewrite
 from torchstray.dry_run.loops.short_loop import Context, ShortLoop
-from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind, LoopSite
+from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind, Improvement, LoopSite
 from torchstray.dry_run.loops.sources import call_skippably, skippable
 
 _IDLE_EXECUTIONS = 100
@@ -77,7 +78,7 @@ class Runtime:
         except Exception as error:
             record_fault("following a counter", error)
             return natural
-        return answer
+        return answer if isinstance(natural, bool) else ~natural  # A tensor stays one.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A function that is pickled by value runs whole."""
@@ -93,8 +94,8 @@ class Runtime:
     def _add_comparison(self, context: Context, key: tuple[Any, ...]) -> Comparison | BestSoFar:
         site = ComparisonSite(*key)
         sides = site.left, site.right
-        if any(side and side[1] == CounterKind.BEST for side in sides):
-            return self._comparisons.setdefault(key, BestSoFar(site))
+        if site.improvement:
+            return self._comparisons.setdefault(key, BestSoFar(site, Improvement(*site.improvement)))
         left, right = (
             side and self._counters.setdefault(side[0], Counter(CounterKind(side[1]))) for side in sides
         )

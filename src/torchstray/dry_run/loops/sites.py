@@ -29,11 +29,20 @@ class CounterKind(StrEnum):
     TALLY = "tally"
     """Something else that the program adds to."""
     PATIENCE = "patience"
-    """Epochs without improvement, or time that has passed. A job need never reach its limit."""
+    """Epochs without improvement."""
+    LIMIT = "limit"
+    """Failures, or time that has passed. As with patience, a job need never reach the limit."""
     SIZE = "size"
     """The length of something, which may grow or just vary."""
-    BEST = "best"
-    """The best result so far."""
+
+
+class Improvement(NamedTuple):
+    """What a comparison with the best result so far means."""
+
+    answer: bool
+    """The one that says that the result is better."""
+    has_patience: bool
+    """Whether the other one is counted, for early stopping."""
 
 
 class ComparisonSite(NamedTuple):
@@ -49,6 +58,7 @@ class ComparisonSite(NamedTuple):
     """It decides whether a loop is left."""
     end_line: int
     """Where the statement ends that it is the test of."""
+    improvement: tuple[bool, bool] | None = None
 
     @property
     def location(self) -> Location:

@@ -18,10 +18,15 @@ from typing import Any
 
 from torchstray.analysis.stack import is_installed
 from torchstray.diagnose.containment import contained
-from torchstray.dry_run.loops.counter_names import CounterNames, guards_a_container, is_best_so_far
+from torchstray.dry_run.loops.counter_names import (
+    CounterNames,
+    guards_a_container,
+    improvement_in,
+    is_best_so_far,
+)
 from torchstray.dry_run.loops.library_loops import functions_to_rewrite
 from torchstray.dry_run.loops.runtime import Runtime
-from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind, LoopSite
+from torchstray.dry_run.loops.sites import ComparisonSite, LoopSite
 from torchstray.dry_run.loops.whole import WholeLoops
 from torchstray.running.probes import PROBE, is_compiled
 
@@ -69,7 +74,8 @@ class _Rewriter(ast.NodeTransformer):
         self._file, self._whole = file, whole
         self._names = CounterNames(tree, file)
         self._is_exit = self._is_header = False
-        self._end_line = 0
+        self._statement: ast.If | None = None
+        """The one whose test is being rewritten."""
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if not is_compiled(node):
@@ -112,7 +118,7 @@ class _Rewriter(ast.NodeTransformer):
         is_exit = _leaves(node.body[-1])
         is_check = isinstance(node.body[-1], ast.Raise) and not is_exit  # As good as an `assert`.
         if not (is_check or guards_a_container(node)):
-            with self._with(_end_line=node.end_lineno):
+            with self._with(_statement=node):
                 node.test = self._test(node.test, is_exit=is_exit)
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         return node
@@ -146,7 +152,6 @@ class _Rewriter(ast.NodeTransformer):
         return call
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        title = ast.unparse(node)
         if len(node.ops) > 1 or (operator := _OPERATORS.get(type(node.ops[0]))) is None:
             return self._chained(node)
         left, right = node.left, node.comparators[0]
@@ -154,11 +159,12 @@ class _Rewriter(ast.NodeTransformer):
             return self._periodic(node, left, f"%{operator}", right) or node
         sides = [self._names.describe(left), None if operator.endswith("in") else self._names.describe(right)]
         if operator[0] in "<>" and is_best_so_far(left) != is_best_so_far(right) and not _has_constant(node):
-            best = ("", CounterKind.BEST.value)
-            sides = [best, None] if is_best_so_far(left) else [None, best]
-        if not any(sides):
+            site = self._comparison(node, operator, None, None, tuple(improvement_in(self._statement)))
+        elif any(sides):
+            site = self._comparison(node, operator, *sides)
+        else:
             return self.generic_visit(node)
-        return _call("compare", node, self._comparison(node, title, operator, *sides), left, right)
+        return _call("compare", node, site, left, right)
 
     def _chained(self, node: ast.Compare) -> ast.AST:
         """`start <= step < end`, if naming the middle twice has no effect."""
@@ -175,7 +181,7 @@ class _Rewriter(ast.NodeTransformer):
         counter = self._names.describe(modulo.left)
         if counter is None:
             return None
-        site = self._comparison(node, ast.unparse(node), operator, counter, None)
+        site = self._comparison(node, operator, counter, None)
         return _call("compare", node, site, modulo.left, ast.Tuple([modulo.right, remainder], ast.Load()))
 
     def _test(self, node: ast.expr, *, is_exit: bool) -> Any:
@@ -207,10 +213,12 @@ class _Rewriter(ast.NodeTransformer):
             LoopSite(self._file, node.lineno, _shortened(title), is_whole, is_counted, counts_steps)
         )
 
-    def _comparison(self, node: ast.expr, title: str, operator: str, *sides: Any) -> ast.expr:
-        (left, right), end_line = sides, max(self._end_line, node.lineno)
-        place = self._file, node.lineno, _shortened(title)
-        return _constant(ComparisonSite(*place, operator, left, right, self._is_exit, end_line))
+    def _comparison(
+        self, node: ast.expr, operator: str, left: Any, right: Any, improvement: Any = None
+    ) -> ast.expr:
+        place = self._file, node.lineno, _shortened(ast.unparse(node))
+        end_line = (self._statement or node).end_lineno or node.lineno
+        return _constant(ComparisonSite(*place, operator, left, right, self._is_exit, end_line, improvement))
 
     @contextmanager
     def _with(self, **state: object) -> Iterator[None]:
