@@ -190,7 +190,10 @@ class ShortLoop:
         points, total = self._turning_points(), self.feeds.total(self.index)
         start = self.index + 1 + self.feeds.fetched_ahead(self.index)
         # A loader that the body reads may have a batch ready in advance, so its last comes one later.
-        needs_two = self.feeds.has_loader_in_body or (self._is_accumulating() and not self.workload.steps)
+        is_first_cut = self.site not in self._context.steps_before_cut
+        needs_two = (self.feeds.has_loader_in_body and is_first_cut) or (
+            self._is_accumulating() and not self.workload.steps
+        )
         self._route = Route(start, choose_stops(points, start, total, fewest=1 + needs_two))
         self._routes += 1
         self.feeds.follow(self._route, self.index)
