@@ -72,6 +72,9 @@ SHELL = [
     "touch log.txt ../sibling; chmod 600 best.pt",
     "tar czf a.tgz out && tar xzf a.tgz -C empty && rm a.tgz",
     "ls out > list.txt",
+    "ls -d {here}/out/step-* | head -n 1 | xargs rm -r",
+    "for each in out/step-*; do rm $each/weights.bin; done",
+    "find out -name '*.bin' -delete",
 ]
 COMMANDS = [
     *(f"seen = os.system({line!r}.format(here=os.getcwd()))" for line in SHELL),

@@ -16,7 +16,8 @@ safetensors.torch.save_file({"a": torch.ones(3)}, path)
 assert safetensors.torch.load_file(path)["a"].sum() == 3""",
     "tokenizers": """
 tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).save(path)
-assert tokenizers.Tokenizer.from_file(path).get_vocab() == {"a": 0}""",
+assert tokenizers.Tokenizer.from_file(path).get_vocab() == {"a": 0}
+assert os.path.exists(tokenizers.Tokenizer.from_file(path).model.save("out")[0])""",
     "sqlite3": """
 open(path, "w").close()
 sqlite3.connect(path).executescript("create table t (a); insert into t values (3)").connection.close()
@@ -69,3 +70,25 @@ def test_saving_into_a_missing_folder_fails_as_it_would(overlay):
     with overlay.redirecting(), pytest.raises(RuntimeError, match="does not exist") as failure:
         torch.save(1, "missing/last.pt")
     assert overlay.limit_behind(str(failure.value)) is None
+
+
+def test_a_large_data_set_is_not_copied_to_be_read(overlay, tmp_path):
+    numpy = pytest.importorskip("numpy")
+    with (data := tmp_path / "tokens.bin").open("wb") as file:
+        file.truncate(2**27)
+    with overlay.redirecting():
+        tokens = numpy.memmap(data)
+        tokens[0] = 1
+        tokens.flush()
+    assert not overlay.changes()
+    assert numpy.fromfile(data, "uint8", 1) == 0
+
+
+def test_a_read_only_lmdb_is_neither_copied_nor_locked(overlay, tmp_path):
+    lmdb = pytest.importorskip("lmdb")
+    lmdb.open(str(store := tmp_path / "store")).close()
+    (store / "lock.mdb").unlink()
+    with overlay.redirecting():
+        lmdb.open(str(store), readonly=True).close()
+    assert os.listdir(store) == ["data.mdb"]
+    assert not list(overlay.folder.glob("files/**/data.mdb"))

@@ -4,8 +4,6 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from enum import Enum, auto
 from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote
@@ -13,111 +11,13 @@ from urllib.parse import quote, unquote
 from torchstray.compat.late_patching import PatchesFor
 from torchstray.compat.patching import Patch
 from torchstray.overlay import disk
+from torchstray.overlay.native_libraries import ADD, NATIVE_CALLS, READ, UPDATE, Access, Mode, NativeCall
 from torchstray.overlay.redirected import everywhere, redirected_to
 from torchstray.overlay.searches import SearchLog
 from torchstray.overlay.tree import Entry, Tree
 
-
-class Access(Enum):
-    READ = auto()
-    WRITE = auto()
-    """What the file held before is dropped."""
-    UPDATE = auto()
-
-
-@dataclass(frozen=True)
-class Mode:
-    """An argument that decides the access: a mode as for `open`, or a flag that is true for writing."""
-
-    position: int
-    keyword: str
-    default: str | bool = "r"
-
-    def access(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Access:
-        mode = args[self.position] if len(args) > self.position else kwargs.get(self.keyword, self.default)
-        if mode in ("w", "wb", "w+"):
-            return Access.WRITE
-        return Access.READ if mode in ("r", "rb", False, None) else Access.UPDATE
-
-
-@dataclass(frozen=True)
-class NativeCall:
-    name: str
-    """Within its module, such as `File.__init__`."""
-    access: Access | Mode
-    keyword: str = "filename"
-    position: int = 0
-    """Of the path among the arguments, counting `self`."""
-
-
-READ, WRITE, UPDATE = Access
 _REASON = "It opens the file from native code."
-
-NATIVE_CALLS: dict[str, tuple[NativeCall, ...]] = {
-    "torch": (
-        NativeCall("_C.PyTorchFileWriter.__init__", WRITE, position=1),
-        NativeCall("_C.PyTorchFileReader.__init__", READ, position=1),
-        NativeCall("_C.ScriptModule.save", WRITE, position=1),
-        NativeCall("_C.ScriptModule._save_for_mobile", WRITE, position=1),
-        NativeCall("_C.ScriptFunction.save", WRITE, position=1),
-        NativeCall("_C.import_ir_module", READ, position=1),
-        NativeCall("_C._autograd._ProfilerResult.save", WRITE, position=1),
-        NativeCall("_C._distributed_c10d.FileStore.__init__", UPDATE, "file_name", 1),
-        NativeCall("UntypedStorage.from_file", Mode(1, "shared", False)),
-        NativeCall("from_file", Mode(1, "shared", False)),
-    ),
-    "torchvision.io.image": (NativeCall("read_file", READ, "path"), NativeCall("write_file", WRITE)),
-    "safetensors._safetensors_rust": (
-        NativeCall("serialize_file", WRITE, position=1),
-        NativeCall("safe_open", READ),
-    ),
-    "tokenizers.tokenizers": (
-        NativeCall("Tokenizer.save", WRITE, "path", 1),
-        NativeCall("Tokenizer.from_file", READ, "path"),
-        NativeCall("models.Model.save", UPDATE, "folder", 1),
-    ),
-    "sentencepiece": (NativeCall("SentencePieceProcessor.LoadFromFile", READ, "arg", 1),),
-    "sqlite3.dbapi2": (NativeCall("connect", UPDATE, "database"),),
-    "h5py._hl.files": (NativeCall("File.__init__", Mode(2, "mode"), "name", 1),),
-    "lmdb": (NativeCall("open", UPDATE, "path"), NativeCall("Environment", UPDATE, "path")),
-    "pyarrow": (
-        NativeCall("OSFile", Mode(1, "mode"), "path"),
-        NativeCall("memory_map", Mode(1, "mode"), "path"),
-        NativeCall("create_memory_map", WRITE, "path"),
-        NativeCall("input_stream", READ, "source"),
-        NativeCall("output_stream", WRITE, "source"),
-    ),
-    "pyarrow.ipc": (
-        *(NativeCall(f"RecordBatch{kind}Writer.__init__", WRITE, "sink", 1) for kind in ("File", "Stream")),
-        *(NativeCall(f"RecordBatch{kind}Reader.__init__", READ, "source", 1) for kind in ("File", "Stream")),
-    ),
-    "pyarrow.parquet.core": (
-        NativeCall("ParquetWriter.__init__", WRITE, "where", 1),
-        NativeCall("ParquetFile.__init__", READ, "source", 1),
-        NativeCall("ParquetDataset.__init__", READ, "path_or_paths", 1),
-    ),
-    "pyarrow.dataset": (
-        NativeCall("dataset", READ, "source"),
-        NativeCall("write_dataset", UPDATE, "base_dir", 1),
-    ),
-    "pyarrow.feather": (
-        NativeCall("write_feather", WRITE, "dest", 1),
-        NativeCall("read_table", READ, "source"),
-    ),
-    "pyarrow.csv": (
-        NativeCall("write_csv", WRITE, "output_file", 1),
-        NativeCall("read_csv", READ, "input_file"),
-    ),
-    "cv2": (
-        NativeCall("imwrite", WRITE),
-        NativeCall("imread", READ),
-        NativeCall("VideoWriter", WRITE),
-        NativeCall("VideoCapture", READ),
-    ),
-    "soundfile": (NativeCall("SoundFile._open", Mode(2, "mode_int"), "file", 1),),
-    "av": (NativeCall("open", Mode(1, "mode"), "file"),),
-    "faiss": (NativeCall("write_index", WRITE, position=1), NativeCall("read_index", READ)),
-}
+_LARGE = 64 * 2**20
 
 
 class NativeCalls:
@@ -126,7 +26,25 @@ class NativeCalls:
         self._searches = searches
 
     def late_patches(self) -> dict[str, PatchesFor]:
-        return {name: functools.partial(self._patches, calls) for name, calls in NATIVE_CALLS.items()}
+        table: dict[str, PatchesFor] = {
+            name: functools.partial(self._patches, calls) for name, calls in NATIVE_CALLS.items()
+        }
+        return table | {"numpy": self._memory_maps}
+
+    def _memory_maps(self, numpy: ModuleType) -> Iterator[Patch]:
+        """A data set that is too large to copy is often mapped for writing, as that is the default."""
+        original = numpy.memmap.__new__
+
+        def new(
+            kind: type, filename: Any, dtype: Any = "uint8", mode: str = "r+", *args: Any, **kwargs: Any
+        ) -> Any:
+            if mode in ("r+", "readwrite") and isinstance(filename, str | os.PathLike):
+                entry = self._tree.find(os.fsdecode(filename))
+                if _is_large(entry) and not (self._tree.is_own(entry) or self._tree.is_real(entry)):
+                    mode = "c"
+            return original(kind, filename, dtype, mode, *args, **kwargs)
+
+        yield Patch(numpy.memmap, "__new__", staticmethod(new), "Copying on write keeps changes in memory.")
 
     def _patches(self, calls: tuple[NativeCall, ...], module: ModuleType) -> Iterator[Patch]:
         """A name that this version of the library lacks is left out."""
@@ -150,6 +68,8 @@ class NativeCalls:
         @functools.wraps(original, updated=())
         def redirected(*args: Any, **kwargs: Any) -> Any:
             access = call.access.access(args, kwargs) if isinstance(call.access, Mode) else call.access
+            if access is READ and "readonly" in kwargs:
+                kwargs["lock"] = False  # LMDB's readers would write to its lock file.
             if len(args) > (at := call.position):
                 args = (*args[:at], self._argument(args[at], access), *args[at + 1 :])
             elif call.keyword in kwargs:
@@ -190,10 +110,21 @@ class NativeCalls:
             # The library reports the missing folder in its own way, or makes it.
             return tree.place(_first_missing(entry)) + entry.path.removeprefix(_first_missing(entry).path)
         if disk.is_folder(entry.stored):
-            return tree.writable_below(entry)
+            return self._with_small_files(entry) if access is ADD else tree.writable_below(entry)
         if access is UPDATE and disk.status((journal := tree.find(f"{entry.path}-wal")).stored):
             tree.writable(journal)  # SQLite keeps the latest rows there.
         return tree.writable(entry, keep=access is UPDATE)
+
+    def _with_small_files(self, folder: Entry) -> str:
+        folder = folder._replace(stored=self._tree.complete(folder))
+        for entry in self._tree.own_entries(folder):
+            if disk.is_file(entry.stored) and not _is_large(entry):
+                self._tree.writable(entry)
+        return folder.stored
+
+
+def _is_large(entry: Entry) -> bool:
+    return (found := disk.status(entry.stored)) is not None and found.st_size > _LARGE
 
 
 def _first_missing(entry: Entry) -> Entry:
