@@ -57,7 +57,7 @@ class _DryRun:
         resumed_from = place if second and has_resumed(second, changes) else None
         report = merged(first, second, resumed_from, changes, self._overlay.caveats())
         if Reached.OTHER_RANKS in first.reached:
-            report = with_other_rank(report, other and other.report, other.reached if other else ())
+            report = with_other_rank(report, other.report if other else None, other.reached if other else ())
         return Result(report, first.status or (second.status if second else 0))
 
     def _other_rank(self, first: Launch) -> Launch | None:
