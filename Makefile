@@ -14,9 +14,9 @@ export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: demo test test-slow lint
 
-# The example has strays, so `run` ends with status 1. Anything else is a failure of the demo.
+# The example has a stray, so `dry-run` ends with status 1. Anything else is a failure of the demo.
 demo: $(VENV)/.product
-	$(BIN)/torchstray run examples/same_device.py; test $$? -eq 1
+	$(BIN)/torchstray dry-run examples/long_job.py; test $$? -eq 1
 
 test: lint test-2.13.0
 

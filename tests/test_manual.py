@@ -18,6 +18,8 @@ FAULTS = {
     "buffer_alias": {"stale-alias"},
     "distribution": {"unregistered-distribution"},
     "cached_constant": {"unregistered-tensor"},
+    "long_job": {"unregistered-tensor"},
+    "resume": {"stale-optimizer"},
     "slow_gpu": {"repeated-transfer"},
 }
 
@@ -35,9 +37,15 @@ def command(monkeypatch):
     return lambda line: CliRunner().invoke(main, shlex.split(line)[1:]).output
 
 
-@pytest.mark.parametrize("example", sorted(path.stem for path in ROOT.glob("examples/*.py")))
+def examples():
+    for path in sorted(ROOT.glob("examples/*.py")):
+        yield pytest.param(path.stem, marks=[pytest.mark.slow] * (path.stem in ("long_job", "resume")))
+
+
+@pytest.mark.parametrize("example", list(examples()))
 def test_each_example_shows_its_fault_when_run_as_its_symptom_says(command, example):
-    (line,) = re.findall(rf"^torchstray run .*/{example}\.py$", (ROOT / "docs/symptoms.md").read_text(), re.M)
+    manual = "".join(page.read_text() for page in PAGES)
+    line = re.search(rf"^torchstray (dry-)?run .*examples/{example}\.py$", manual, re.M)[0]
     assert set(re.findall(r"^(?:error|warning)\[([\w-]+)]", command(line), re.M)) == FAULTS[example]
 
 
@@ -45,8 +53,8 @@ def test_the_report_in_the_readme_is_a_real_one(command):
     line, shown = re.search(
         r"```console\n\$ (.*?)\n(.*?)```", (ROOT / "README.md").read_text(), re.S
     ).groups()
-    # The counts of operations differ between versions of torch.
-    pattern = re.sub(r"\d+(?=\\ operations)", r"\\d+", re.escape(shown)).replace(re.escape("...\n"), ".*")
+    # The last digit of a size differs between versions of torch.
+    pattern = re.sub(r"\d(?=\\ GiB)", r"\\d", re.escape(shown)).replace(re.escape("...\n"), ".*")
     assert re.search(pattern, command(line), re.S)
 
 
