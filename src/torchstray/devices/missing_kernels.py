@@ -20,6 +20,11 @@ _WAY_AROUND = (
 )
 
 
+def lacks_cpu_kernel(error: Exception) -> bool:
+    """Whether the CPU has no kernel for an operator, or none for a dtype that accelerators often have."""
+    return bool(_NO_CPU_KERNEL.search(str(error)) or _NO_SUCH_DTYPE.search(str(error)))
+
+
 def explain_missing_kernel(machine: Machine, error: Exception, args: tuple[Any, ...]) -> None:
     """Raise NotSimulatedError, or add a note, if a call on the device failed for want of a CPU kernel."""
     if not isinstance(error, RuntimeError) or isinstance(error, NotSimulatedError):
