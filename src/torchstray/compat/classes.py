@@ -22,7 +22,7 @@ def constructed_by(original: type, construct: Callable[..., Any], *, instances: 
 
         def __subclasscheck__(cls, kind: type) -> bool:  # noqa: N805
             if cls is result:
-                return issubclass(kind, original | instances)
+                return issubclass(kind, (original, instances or original))
             return bool(super().__subclasscheck__(kind))
 
     result: type = Meta(original.__name__, (original,), {"__module__": original.__module__})

@@ -22,6 +22,9 @@ pad_sequence = torch._C._nn.pad_sequence
 """What a function mode is handed for the public functions of these names."""
 
 nested_from_tensors = torch._nested_tensor_from_tensor_list
+NESTED_FROM_SIZES = (torch._nested_view_from_buffer, torch._nested_from_padded)
+"""A strided nested tensor keeps the sizes of its parts on the CPU. These take them after the values."""
+
 foreach_copy_ = torch._foreach_copy_
 """`copy_` for lists of tensors, which may cross devices as that does."""
 

@@ -106,6 +106,9 @@ class DefaultGenerator(GpuGenerator):
     def seed(self) -> int:
         return self.manual_seed(Generator().seed()).initial_seed()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.clone_state().__reduce__()  # type: ignore[return-value]
+
     def _whole_state(self) -> Tensor:
         return self._in_use().get_state()
 

@@ -117,3 +117,9 @@ def test_offsets(gpu, make):
     assert draws[1] != draws[0] == draws[2] != draws[3] == first
     with pytest.raises(RuntimeError, match="multiple of 4"):
         generator.set_offset(3)
+
+
+def test_a_copy_of_the_default_generator_goes_on_from_its_state(gpu):
+    torch.cuda.manual_seed(6)
+    draw()
+    assert draw(generator=copy.deepcopy(torch.cuda.default_generators[0])) == draw()

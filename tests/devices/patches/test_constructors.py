@@ -43,3 +43,15 @@ def test_a_legacy_cuda_constructor_warns_once(gpu):
     with pytest.warns(UserWarning, match="no longer recommended") as given:
         torch.cuda.FloatTensor([1.0]), torch.cuda.LongTensor([1])
     assert len(given) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_view_keeps_its_sizes_on_the_cpu(gpu):
+    nested = torch.nested.as_nested_tensor(torch.ones(2, 3, device="cuda"))
+    assert (nested.is_cuda, nested._nested_tensor_size().is_cuda) == (True, False)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:1"])
+def test_a_dlpack_capsule_keeps_the_device(two_gpus, device):
+    capsule = torch.utils.dlpack.to_dlpack(torch.ones(3, device=device)[1:])
+    assert torch.from_dlpack(capsule).device == torch.device(device)

@@ -94,3 +94,9 @@ def test_the_default_tensor_type(gpu):
     assert not torch.FloatTensor(1).is_cuda
     torch.set_default_tensor_type(torch.FloatTensor)
     assert not torch.ones(1).is_cuda
+
+
+def test_a_storage_made_from_another_is_on_its_device(gpu):
+    storage = torch.ones(2, device="cuda").untyped_storage()
+    assert storage.new().device == storage[:4].device == storage.device
+    assert storage[0] == 0

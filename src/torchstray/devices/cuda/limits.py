@@ -24,9 +24,9 @@ def patches() -> Iterator[Patch]:
         **dict.fromkeys(("caching_allocator_alloc", "change_current_allocator"), _RAW_MEMORY),
         **dict.fromkeys(("cudart", "current_blas_handle"), not_simulated("direct use of CUDA's libraries")),
         "_compile_kernel": not_simulated("CUDA kernels"),
-        "_share_cuda_": not_simulated("sending a CUDA tensor to another process"),
     }
-    yield from replace_functions((torch.cuda, torch.UntypedStorage), functions, _REASON, backend="cuda")
+    yield from replace_functions((torch.cuda,), functions, _REASON, backend="cuda")
+    yield around(torch.UntypedStorage, "_share_cuda_", _share, _REASON, backend="cuda")
     yield around(torch.autograd.profiler.profile, "__init__", _profile_cpu, _REASON, backend="cuda")
     markers = dict.fromkeys(("__enter__", "__exit__"), returns(None))
     yield from replace_functions((torch.autograd.profiler.emit_nvtx,), markers, _REASON, backend="cuda")
@@ -41,6 +41,12 @@ def patches() -> Iterator[Patch]:
             yield Patch(
                 owner, name, simulated_class(original, refuse, instances=original, backend="cuda"), _REASON
             )
+
+
+def _share(machine: Machine, original: Function, storage: torch.UntypedStorage, /) -> Any:
+    if machine.is_accelerator(storage.device):
+        raise NotSimulatedError.for_lack_of("sending a CUDA tensor to another process")
+    raise RuntimeError("_share_cuda_: only available on CUDA")
 
 
 def _profile_cpu(machine: Machine, original: Function, /, *args: Any, **options: Any) -> None:

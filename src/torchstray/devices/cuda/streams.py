@@ -231,5 +231,6 @@ def _set_stream_by_numbers(machine: Machine, /, stream_id: int, device_index: in
 _BINDINGS: dict[str, Function] = {
     "_cuda_setStream": _set_stream_by_numbers,
     "_cuda_getCurrentStream": lambda machine, index: _numbers_of(_current_stream(machine, index)),
+    "_cuda_getCurrentRawStream": lambda machine, index: _current_stream(machine, index).cuda_stream,
     "_cuda_getDefaultStream": lambda machine, index: _numbers_of(_default_stream(machine, index)),
 }

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstray.compat.operators import SHAPES_AS_TENSORS, pack_padded_sequence, pad_packed_sequence
+from torchstray.compat.operators import (
+    NESTED_FROM_SIZES,
+    SHAPES_AS_TENSORS,
+    pack_padded_sequence,
+    pad_packed_sequence,
+)
 from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import name_of, run, run_on, run_with
 from torchstray.devices.events import Operand
@@ -71,6 +76,7 @@ def handlers() -> dict[Function, Handler]:
         Tensor.tensor_split: _SPLIT_POINTS,
         **dict.fromkeys(_RECURRENT, _recurrent),
         **dict.fromkeys(SHAPES_AS_TENSORS, _on_host),
+        **dict.fromkeys(NESTED_FROM_SIZES, _with_sizes),
         Tensor.numpy: _numpy,
     }
 
@@ -82,6 +88,10 @@ def _recurrent(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: 
 
 def _on_host(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return run_on(machine, CPU, func, args, kwargs)
+
+
+def _with_sizes(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return run_with(machine, args[:1], func, args, kwargs)
 
 
 def _numpy(machine: Machine, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

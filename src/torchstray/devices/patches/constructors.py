@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from torchstray.compat import internals
 from torchstray.compat.backing import untyped_storage
@@ -97,6 +98,7 @@ def patches() -> Iterator[Patch]:
         yield around(torch, name, _on_host, _REASON)
     for owner in (torch, torch.utils.dlpack):
         yield around(owner, "from_dlpack", _from_dlpack, _REASON)
+        yield around(owner, "to_dlpack", _to_dlpack, "Its capsule names the real device.")
     yield Patch(Tensor, "__init__", simulated_function(lambda *args, **kwargs: None, _init), _REASON)
     wrapper = internals.MAKE_WRAPPER
     yield Patch(
@@ -142,10 +144,24 @@ def _on_host(machine: Machine, original: Function, /, *args: Any, **kwargs: Any)
     return _place(machine, original.__name__, original(*args, **kwargs), CPU)
 
 
+class _Exported(WeakValueDictionary[int, UntypedStorage]):
+    """The storages that `to_dlpack` gave away, by the tensor's address. It is a part of the machine."""
+
+
+def _to_dlpack(machine: Machine, original: Function, /, tensor: Tensor, **kwargs: Any) -> Any:
+    capsule = original(tensor, **kwargs)
+    machine.part(_Exported)[tensor.data_ptr()] = untyped_storage(tensor)
+    return capsule
+
+
 def _from_dlpack(machine: Machine, original: Function, /, source: Any, **kwargs: Any) -> Any:
     if isinstance(source, Tensor) and machine.is_accelerator(tags.device_of(source)):
         return source.detach().to(kwargs.get("device"), copy=bool(kwargs.get("copy")))
-    return original(source, **kwargs)
+    tensor = original(source, **kwargs)
+    exported = machine.part(_Exported).get(tensor.data_ptr())
+    if exported is not None and (device := tags.storage_tag(exported)):
+        tags.tag_new(tensor, device)
+    return tensor
 
 
 def _nested_tensor(machine: Machine, original: Function, /, parts: Any, **options: Any) -> Any:

@@ -32,6 +32,8 @@ def patches() -> Iterator[Patch]:
         UntypedStorage, "__new__", staticmethod(simulated_function(UntypedStorage.__new__, _new)), _REASON
     )
     yield around(UntypedStorage, "clone", _clone, _REASON)
+    for name in ("new", "__getitem__"):
+        yield around(UntypedStorage, name, _derive, _REASON)
     yield around(UntypedStorage, "copy_", _copy, _REASON)
     yield around(Tensor, "set_", _set, "No mode sees it.")
 
@@ -57,6 +59,15 @@ def _clone(machine: Machine, original: Function, storage: UntypedStorage) -> Any
         tags.tag_new_storage(copy, device)
         tags.inherit_site(copy, storage)
     return copy
+
+
+def _derive(
+    machine: Machine, original: Function, storage: UntypedStorage, /, *args: Any, **kwargs: Any
+) -> Any:
+    result = original(storage, *args, **kwargs)
+    if isinstance(result, UntypedStorage) and (device := tags.storage_tag(storage)):
+        tags.tag_new_storage(result, device)
+    return result
 
 
 def _copy(machine: Machine, original: Function, target: UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
