@@ -78,8 +78,9 @@ conformance-selfcheck: $(CUDA_VENV)/.tools $(XLA_VENV)/.tools
 
 .PHONY: conformance-memory record-memory
 
-conformance-memory: $(VENV)/.tools $(CUDA_VENV)/.tools
-	$(BIN)/python -m conformance.memory.compare
+# On the torch that was recorded, since the choice of attention's kernel depends on the version.
+conformance-memory: $(CUDA_VENV)/.tools
+	$(CUDA_VENV)/bin/python -m conformance.memory.compare
 	$(CUDA_VENV)/bin/python -m conformance.memory.published
 
 record-memory: $(CUDA_VENV)/.tools

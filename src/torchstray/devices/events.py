@@ -142,6 +142,8 @@ class Loop:
     is_cut: bool = False
     wants_more: bool = False
     """Set by an observer that would know better after more iterations."""
+    is_search: bool = False
+    """Set for a loop that tries batch sizes. If it were cut, the job would go on with a wrong one."""
 
 
 class Observer:

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.short_loops import hollow
@@ -12,3 +14,11 @@ def small_card():
         "extras": (hollow,),
         "gpu_memory": card_for().context_memory + mebibytes * 2**20,
     }
+
+
+@pytest.fixture(autouse=True)
+def _older_objects_frozen():
+    """Counting memory asks the garbage collector, which would go through all that other tests have left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

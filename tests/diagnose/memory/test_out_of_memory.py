@@ -24,6 +24,15 @@ def test_the_run_goes_on_and_the_batch_that_is_advised_fits(as_marked, small_car
     as_marked(TRAINING.format(advised, ""), **small_card(4096))
 
 
+def test_a_peak_in_backward_is_blamed_on_the_forward_line(as_marked, small_card):
+    source = """
+        z = nn.Linear(4, 256).cuda()(ones(512, 4))
+        distances = (z[:, None] - z[None]).pow(2).sum(-1)  # error: out-of-memory
+        distances.mean().backward()
+    """
+    as_marked(source, **small_card(700))
+
+
 def test_the_peak_is_sorted_by_kind(run, small_card):
     source = """
         model = nn.Linear(1024, 1024, bias=False).cuda()

@@ -15,13 +15,13 @@ from torchstray.devices.machine import Machine
 from torchstray.devices.patches.compilers import was_compile_called
 from torchstray.diagnose.dispatch import Watch
 from torchstray.diagnose.findings import first_line
-from torchstray.diagnose.memory.catching import would_be_handled
+from torchstray.diagnose.memory.catching import is_search, would_be_handled
 from torchstray.diagnose.memory.leaks import Leaks, leak_finding
 from torchstray.diagnose.memory.model_calls import ModelCalls
 from torchstray.diagnose.memory.out_of_memory import Failure, caught_finding, out_of_memory_finding
 from torchstray.diagnose.memory.summary import fit_of, summary_of
 from torchstray.diagnose.watches.live_objects import LiveObjects, tensors_in
-from torchstray.report.finding import Finding
+from torchstray.report.finding import Finding, Location
 from torchstray.report.memory import DeviceMemory, Fit, MemoryKind
 
 _STEPS_TO_LABEL = 2
@@ -38,6 +38,7 @@ class MemoryWatch(Watch):
         self._handled: list[Failure] = []
         self._steps: dict[int, int] = {}
         """By the optimizer's id."""
+        self._searches: dict[Location | None, bool] = {}
 
     def start(self, machine: Machine) -> None:
         self._machine = machine
@@ -66,6 +67,9 @@ class MemoryWatch(Watch):
         self._calls.note_backward()
 
     def on_iteration(self, loop: Loop) -> None:
+        if loop.location not in self._searches:
+            self._searches[loop.location] = is_search(loop.location)
+        loop.is_search = self._searches[loop.location]
         self._leaks.note_iteration(loop)
 
     def on_loop_end(self, loop: Loop) -> None:

@@ -13,6 +13,7 @@ from types import FrameType
 from torchstray.analysis.source import enclosing
 from torchstray.analysis.stack import is_installed, location_of
 from torchstray.compat.frames import is_internal
+from torchstray.report.finding import Location
 
 _ERROR = re.compile(r"OutOfMemory|(?<![A-Za-z])OOM")
 _BASES = frozenset({"RuntimeError", "Exception", "BaseException"})
@@ -21,6 +22,24 @@ _ABOUT_MEMORY = re.compile(r"out.?of.?memory|(?<![a-z])oom(?![a-z])|reduce_batch
 
 def would_be_handled(stack: Iterable[FrameType]) -> bool:
     return any(map(_handles, stack))
+
+
+def is_search(loop: Location | None) -> bool:
+    """Whether the loop there tries batch sizes. One that only skips a batch that fails does not."""
+    statement = next(reversed(enclosing(loop)), None)
+    return isinstance(statement, ast.For | ast.While) and any(
+        isinstance(node, ast.Try)
+        and any(_is_meant_for_it(handler, is_own=False) for handler in node.handlers)
+        and any(map(_ends_or_narrows, ast.walk(node)))
+        for node in statement.body
+    )
+
+
+def _ends_or_narrows(node: ast.AST) -> bool:
+    """`high = middle - 1` narrows a bisection."""
+    return isinstance(node, ast.Break | ast.Return) or (
+        isinstance(node, ast.ExceptHandler) and any(isinstance(part, ast.Assign) for part in node.body)
+    )
 
 
 def _handles(frame: FrameType) -> bool:

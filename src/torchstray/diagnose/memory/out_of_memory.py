@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 
@@ -138,9 +139,13 @@ def _fits_if_fused(summary: DeviceMemory) -> bool:
 
 
 def _heaviest_line(allocations: Sequence[Allocation], kind: MemoryKind) -> Location | None:
+    """What backward takes follows from the forward pass, so a line of that is the one to change."""
+    of_kind = [each for each in allocations if each.kind is kind]
     by_line: Counter[Location | None] = Counter()
-    for each in sorted(allocations, key=lambda each: each.number):
-        by_line[each.user_line] += each.size * (each.kind is kind)
+    for each in sorted(
+        [each for each in of_kind if not each.in_backward] or of_kind, key=attrgetter("number")
+    ):
+        by_line[each.user_line] += each.size
     return max(by_line, key=by_line.__getitem__, default=None)
 
 

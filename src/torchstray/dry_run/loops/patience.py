@@ -53,6 +53,7 @@ _AFTER_A_FAILURE = Patience(1.5 * SECONDS_FOR_A_WHOLE_LOOP, 5.0, iterations=4)
 _SECONDS_FOR_TWO_STEPS = 6.0
 
 ITERATIONS_FOR_A_LEAK = 6
+ITERATIONS_FOR_A_SEARCH = 64
 MOST_ACCUMULATED = 128
 """How many batches may make up one optimizer step."""
 

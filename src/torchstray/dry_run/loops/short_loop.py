@@ -158,6 +158,8 @@ class ShortLoop:
             return False
         if self._reported().wants_more and self.ran < patience.ITERATIONS_FOR_A_LEAK:
             return False
+        if self._reported().is_search and self.ran < patience.ITERATIONS_FOR_A_SEARCH:
+            return False
         is_worth_waiting = self._is_accumulating() and (steps_before is None or steps_before > 1)
         return not (is_worth_waiting and patience.waits_for_steps(now - self._start, self.ran))
 

@@ -1,6 +1,6 @@
 import copy
+import gc
 import io
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -17,14 +17,14 @@ from torchstray.devices.simulation import Simulation
 
 KIB, MIB = 2**10, 2**20
 CUBLAS = 8_519_680
-UNUSED_COUNTS = itertools.count(16)
 
 
 @pytest.fixture
 def gpu():
-    """Tensors that other tests leave alive are on a GPU again only in a simulation with as many of them."""
-    with Simulation("cuda", gpus=next(UNUSED_COUNTS)) as simulation:
+    gc.freeze()  # Tensors that other tests have left alive are then not found, and not counted.
+    with Simulation("cuda", gpus=2) as simulation:
         yield simulation
+    gc.unfreeze()
 
 
 def kibibytes(count, device="cuda"):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from torchstray.compat.autograd import running_node
 from torchstray.compat.frames import caller_site
 from torchstray.devices.cuda.memory.allocator import CachingAllocator, round_up, segment_for
 from torchstray.devices.cuda.memory.expandable import ExpandableAllocator, is_expandable
@@ -76,6 +77,7 @@ class GpuMemory:
                 return self.allocate(size, kind)
             allocation = Allocation(block, block.size, kind, self.history.count)
             allocation.site, allocation.user_line = caller_site(), self.find_user_line()
+            allocation.in_backward = running_node() is not None
             self.history.add(allocation, self.allocator.statistics.reserved_bytes.current)
         return Pointer(self, allocation, size)
 

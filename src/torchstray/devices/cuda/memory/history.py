@@ -21,6 +21,7 @@ class Allocation:
     site: Site | None = None
     """The innermost line outside torch that made it."""
     user_line: Location | None = None
+    in_backward: bool = False
 
 
 @dataclass(slots=True)
