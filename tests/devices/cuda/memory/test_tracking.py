@@ -135,6 +135,12 @@ def test_attention_holds_every_score_where_cuda_has_only_its_math_kernel(gpu):
     assert kept_by(lambda: F.scaled_dot_product_attention(x, x, x)) >= 128 + 2 * 4 * 64 * 64 * 8 / KIB
 
 
+def test_the_math_kernel_keeps_copies_and_lets_its_operands_go(gpu):
+    x = torch.ones(2, 4, 64, 32, device="cuda", dtype=torch.float64, requires_grad=True)
+    attend = F.scaled_dot_product_attention
+    assert kept_by(lambda: attend(x + 1, x + 1, x + 1)) == kept_by(lambda: attend(x, x, x))
+
+
 def test_loaded_and_copied_tensors_count_and_downloads_do_not(gpu):
     x, file = kibibytes(8), io.BytesIO()
     torch.save(x, file)

@@ -40,6 +40,10 @@ class _Sizes(Attention):
         return self.heads * tensor.size(-2) * tensor.size(-1)
 
     @property
+    def is_grouped(self) -> bool:
+        return self.with_all_heads(self.key) != self.key.numel()
+
+    @property
     def converted_mask(self) -> int:
         """A mask of bools becomes one of the query's dtype."""
         mask = self.attn_mask
@@ -61,7 +65,7 @@ def _flash(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
     result, sums = gpu.allocate(call.outputs * query.element_size()), gpu.allocate(call.rows * _FLOAT)
     rows = call.heads * round_up(query.size(-2), 128)
     temporaries = [rows * _FLOAT, rows * round_up(query.size(-1), 32) * _FLOAT]
-    if call.with_all_heads(call.key) != call.key.numel():
+    if call.is_grouped:
         temporaries += [call.with_all_heads(call.key) * query.element_size()] * 2
     backward = partial(allocate_each, gpu, [tensor.nbytes for tensor in call.operands], temporaries)
     return FusedMemory(result, [mask, result, sums], call.operands, backward)
@@ -96,16 +100,21 @@ def _math(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
     scaled_query = new(sizes[0])
     if call.is_causal:
         mask = new(call.scores // call.heads * size)
-    scaled_key = new(sizes[1])
-    saved = [new(sizes[0]), new(sizes[1])]
+    key = new(sizes[1])
+    if call.is_grouped:  # Repeating the heads makes the key and the value contiguous, so it copies no more.
+        saved = [new(sizes[2]), new(sizes[1]), new(sizes[0])]
+        widened.append(key)
+    else:
+        saved = [new(sizes[0]), new(sizes[1])]
     scores = new(call.scores * size)
-    del scaled_key
+    del key
     saved += allocate_each(gpu, [call.scores * size], [call.scores])
     del scores
     if call.dropout_p:
         saved += [new(call.scores), new(call.scores * size)]
     weights = new(is_narrow * call.scores * call.query.element_size())
-    saved.append(new(sizes[2]))
+    if not call.is_grouped:
+        saved.append(new(sizes[2]))
     result = new(call.outputs * size)
     if is_narrow:
         result = new(call.outputs * call.query.element_size())
@@ -113,4 +122,5 @@ def _math(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
     gradients = [tensor.nbytes for tensor in call.operands]
     # Three sets of scores at its peak, by when dropout has let go of one.
     temporaries = [call.scores * size] * (2 if call.dropout_p else 3)
-    return FusedMemory(result, saved, (), partial(allocate_each, gpu, gradients, temporaries))
+    backward = partial(allocate_each, gpu, gradients, temporaries)
+    return FusedMemory(result, saved, backward=backward, unsaved_inputs=call.operands)

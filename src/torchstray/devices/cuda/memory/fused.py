@@ -27,6 +27,8 @@ class FusedMemory:
     saved_inputs: Sequence[Tensor] = ()
     backward: Callable[[], Sequence[Pointer]] | None = None
     """Allocates as backward does, and gives the inputs' gradients. None if the CPU's backward is alike."""
+    unsaved_inputs: Sequence[Tensor] = ()
+    """Those that the CPU's kernel keeps for backward, and CUDA's does not."""
 
 
 def dropout(gpu: GpuMemory, source: Tensor, p: float, train: bool) -> FusedMemory | None:

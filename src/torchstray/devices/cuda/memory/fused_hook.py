@@ -1,7 +1,7 @@
 """Counts CUDA's allocations for a fused operator, in place of those that the CPU makes to compute it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -53,7 +53,7 @@ class FusedMemoryHook(OperatorHook):
             return proceed(call)
         first_node = next_node_number()
         with tracker.muted([*memory.saved, *tracker.count_tensors(memory.saved_inputs, MemoryKind.OTHER)]):
-            result = proceed(call)
+            result = proceed(_on_copies(call, memory.unsaved_inputs))
         results = tensors_in((result,))
         for index, tensor in enumerate(results):
             storage = backing_storages(tensor)[0]
@@ -63,6 +63,14 @@ class FusedMemoryHook(OperatorHook):
             for node in nodes_behind(results, since=first_node):
                 node.metadata[_BACKWARD] = backward
         return result
+
+
+def _on_copies(call: OperatorCall, unsaved: Sequence[Tensor]) -> OperatorCall:
+    """The CPU's graph then holds copies that are not counted, and the originals can be freed."""
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in unsaved)):
+        return call
+    args = [value.clone() if any(value is tensor for tensor in unsaved) else value for value in call.args]
+    return replace(call, args=args, inputs=tensors_in((*args, *call.kwargs.values())))
 
 
 def run_fused_backward(node: Any, tracker: MemoryTracker) -> bool:
