@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -50,9 +51,11 @@ def test_a_small_mlp_is_launch_bound_until_its_batch_is_the_one_advised(profiled
     small = profile(8)
     assert small.verdict is Verdict.LAUNCH
     assert len(small.changes) == 3
-    assert "batch size from 8: roughly 16,384 would fill" in small.changes[0].advice
-    assert profile(16384 // 4).verdict is Verdict.LAUNCH
-    assert profile(16384).verdict is Verdict.MEMORY
+    advised = int(
+        re.search(r"batch size from 8: roughly ([\d,]+)", small.changes[0].advice)[1].replace(",", "")
+    )
+    assert profile(advised // 4).verdict is Verdict.LAUNCH
+    assert profile(advised).verdict is Verdict.MEMORY
 
 
 def test_resnet_50_at_a_large_batch_keeps_the_device_busy(profiled):
@@ -93,8 +96,8 @@ def test_times_follow_from_the_cards_figures(profiled):
     source = 'x = torch.empty(1024, 1024, device="cuda").zero_(); x @ x'
     profile = profiled(source, gpu_model="T4").profile
     assert (profile.verdict, profile.steps) == (Verdict.COMPUTE, 0)
-    assert profile.step.seconds[Verdict.COMPUTE] == pytest.approx(2 * 1024**3 / 8.1e12)
-    assert profile.step.seconds[Verdict.MEMORY] == pytest.approx(4 * 1024**2 / 320e9)
+    assert profile.step.seconds[Verdict.COMPUTE] == pytest.approx(2 * 1024**3 / (0.9 * 8.1e12))
+    assert profile.step.seconds[Verdict.MEMORY] == pytest.approx(4 * 1024**2 / (0.65 * 320e9))
     assert "torch.float16" in profile.changes[0].advice
 
 

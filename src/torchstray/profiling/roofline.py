@@ -13,6 +13,8 @@ LAUNCH_SECONDS = 8 * _MICRO
 WAIT_SECONDS = 30 * _MICRO
 COPY_SECONDS = 20 * _MICRO
 _PAGEABLE_BYTES_PER_SECOND = 10 * _GIGA
+# The shares of the peaks that kernels reach. They were chosen to fit an A100: see docs/profile.md.
+MEMORY_SHARE, _TENSOR_CORE_SHARE, _ARITHMETIC_SHARE = 0.65, 0.55, 0.9
 
 
 class Precision(Enum):
@@ -47,7 +49,8 @@ class Roofline:
 
     def kernel(self, work: Work) -> Totals:
         arithmetic = self._arithmetic(work.flops, work.precision)
-        traffic = work.traffic / (self.memory_gigabytes * _GIGA)
+        bandwidth = MEMORY_SHARE * self.memory_gigabytes * _GIGA
+        traffic = work.traffic / bandwidth
         seconds = max(arithmetic, traffic)
         can_halve = Precision.HALF in self.teraflops and work.precision in (Precision.SINGLE, Precision.TF32)
         halved = max(self._arithmetic(work.flops, Precision.HALF), traffic / 2) if can_halve else seconds
@@ -57,7 +60,7 @@ class Roofline:
             compute_seconds=seconds if arithmetic > traffic else 0,
             memory_seconds=0 if arithmetic > traffic else seconds,
             elementwise_seconds=0 if work.flops else seconds,
-            batch_seconds=max(arithmetic, work.batch_traffic / (self.memory_gigabytes * _GIGA)),
+            batch_seconds=max(arithmetic, work.batch_traffic / bandwidth),
             halving_saves=seconds - halved,
             half_flops=work.flops if work.precision in (Precision.HALF, Precision.BFLOAT) else 0,
         )
@@ -79,11 +82,15 @@ class Roofline:
             f"Data sheet: {peaks} TFLOP/s; memory {self.memory_gigabytes:,g} GB/s; "
             f"PCIe {self.link_gigabytes:g} GB/s. Assumed: {LAUNCH_SECONDS / _MICRO:g} us a launch, "
             f"{WAIT_SECONDS / _MICRO:g} us a wait, {COPY_SECONDS / _MICRO:g} us a copy, "
-            f"and {_PAGEABLE_BYTES_PER_SECOND / _GIGA:g} GB/s unless memory is pinned."
+            f"and {_PAGEABLE_BYTES_PER_SECOND / _GIGA:g} GB/s unless memory is pinned. "
+            f"Kernels reach {MEMORY_SHARE:.0%} of the memory's peak, {_TENSOR_CORE_SHARE:.0%} of the tensor "
+            f"cores' and {_ARITHMETIC_SHARE:.0%} of other arithmetic's."
         )
 
     def _arithmetic(self, flops: int, precision: Precision) -> float:
-        return flops / (self.teraflops.get(precision, self.teraflops[Precision.SINGLE]) * _TERA)
+        plain = self.teraflops[Precision.SINGLE]
+        peak = self.teraflops.get(precision, plain)
+        return flops / (peak * _TERA * (_TENSOR_CORE_SHARE if peak > plain else _ARITHMETIC_SHARE))
 
 
 _DOUBLE, _SINGLE, _TF32, _HALF, _BFLOAT = Precision

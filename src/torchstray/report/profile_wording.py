@@ -96,5 +96,5 @@ def saving(change: Change) -> str:
 
 
 def small_print(profile: Profile) -> Iterator[str]:
-    yield f"Times are best-case estimates, not measurements. {profile.assumptions}"
+    yield f"Times are estimates, not measurements. {profile.assumptions}"
     yield "Counts are of what eager CUDA would run, with the optimizers' foreach kernels."
