@@ -170,3 +170,22 @@ def test_a_counter_can_be_a_tensor_or_be_assigned(shortened):
             seen.append([(calls > 5000).float().item(), n > 17_000])
     """)
     assert result.seen == [[0, False], [0, False], [1, False], [1, True], [1, True]]
+
+
+SCHEDULES = {
+    "early return": "if it < 2000: return 0\n    if it > 10_000: return 1\n    return (it - 2000) / 8000",
+    "else": "if it + 1 <= 2000: share = 0\n    else: share = 1 - (10_000 - float(it)) / 8000\n    return share",
+    "expression": "return 0 if it < 2000 else (it - 2000) / 8000",
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_schedule_computes_with_the_step_that_its_test_was_answered_for(shortened, schedule):
+    loop = LOOPS["while"].replace("TEST", "seen.append(decayed(step))")
+    seen = shortened(f"\ndef decayed(it):\n    {SCHEDULES[schedule]}\n{loop}").seen
+    assert (min(seen), seen[-1]) == (0, 1)
+
+
+def test_an_index_stays_that_of_the_iterations_that_ran(shortened):
+    test = "seen.append(step)\n    if step > 5000: last = step - 1; assert seen[last] == seen[step - 2] + 1"
+    assert shortened("\n" + LOOPS["while"].replace("TEST", test)).seen

@@ -11,13 +11,14 @@ from torch.utils.data import get_worker_info
 from torchstray.diagnose.containment import record_fault
 from torchstray.dry_run.journal import Forced
 from torchstray.dry_run.loops.best_so_far import BestSoFar
-from torchstray.dry_run.loops.comparisons import OPERATORS, Comparison
+from torchstray.dry_run.loops.comparisons import OPERATORS, Comparison, as_number
 from torchstray.dry_run.loops.counters import Counter
 from torchstray.dry_run.loops.iterations import Iterations, site_of_call
 from torchstray.dry_run.loops.library_loops import functions_to_rewrite
 from torchstray.dry_run.loops.short_loop import Context, ShortLoop
 from torchstray.dry_run.loops.sites import ComparisonSite, CounterKind, Improvement, LoopSite
 from torchstray.dry_run.loops.sources import call_skippably, skippable
+from torchstray.report.finding import Location
 
 _IDLE_EXECUTIONS = 100
 """A loop that has ended so often with no call of a model is left alone from then on, for speed."""
@@ -79,6 +80,14 @@ class Runtime:
             record_fault("following a counter", error)
             return natural
         return answer if isinstance(natural, bool) else ~natural  # A tensor stays one.
+
+    def as_tested(self, test: tuple[str, int, str], value: Any) -> Any:
+        """Stands in for a counter in arithmetic that relies on a test of it."""
+        file, line, key = test
+        counter, context = self._counters.get(key), self._active_context()
+        if counter is None or not counter.lag or context is None or as_number(value) is None:
+            return value
+        return value if Location(file, line) in context.plan.unforced else value + counter.lag
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A function that is pickled by value runs whole."""

@@ -26,6 +26,7 @@ from torchstray.dry_run.loops.counter_names import (
 )
 from torchstray.dry_run.loops.library_loops import functions_to_rewrite
 from torchstray.dry_run.loops.runtime import Runtime
+from torchstray.dry_run.loops.schedules import TestedOperands
 from torchstray.dry_run.loops.sites import ComparisonSite, LoopSite
 from torchstray.dry_run.loops.whole import WholeLoops
 from torchstray.running.probes import PROBE, is_compiled
@@ -76,6 +77,12 @@ class _Rewriter(ast.NodeTransformer):
         self._is_exit = self._is_header = False
         self._statement: ast.If | None = None
         """The one whose test is being rewritten."""
+        self._operands = TestedOperands(tree)
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.expr) and (test := self._operands.pop(node)):
+            return _call("as_tested", node, _constant((self._file, *test)), node)
+        return super().visit(node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if not is_compiled(node):
@@ -118,12 +125,14 @@ class _Rewriter(ast.NodeTransformer):
         is_exit = _leaves(node.body[-1])
         is_check = isinstance(node.body[-1], ast.Raise) and not is_exit  # As good as an `assert`.
         if not (is_check or guards_a_container(node)):
+            self._operands.note(node, self._names)
             with self._with(_statement=node):
                 node.test = self._test(node.test, is_exit=is_exit)
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        self._operands.note(node, self._names)
         node.test = self._test(node.test, is_exit=False)
         node.body, node.orelse = self.visit(node.body), self.visit(node.orelse)
         return node
