@@ -174,7 +174,7 @@ def test_a_counter_can_be_a_tensor_or_be_assigned(shortened):
 
 SCHEDULES = {
     "early return": "if it < 2000: return 0\n    if it > 10_000: return 1\n    return (it - 2000) / 8000",
-    "else": "if it + 1 <= 2000: share = 0\n    else: share = 1 - (10_000 - float(it)) / 8000\n    return share",
+    "else": "if it + 1 <= 2000: x = 0\n    else: x = 1 - (10_000 - float(it)) / 8000\n    return x",
     "expression": "return 0 if it < 2000 else (it - 2000) / 8000",
 }
 

@@ -104,6 +104,31 @@ class TestWhoseFault:
         assert (finished.returncode, finished.stdout) == (2, "job finished\n")
         assert "that branch was left out" in finished.stderr
 
+    def test_the_test_above_a_failed_check_is_the_first_shortcut_to_go(self, dry_run):
+        finished = dry_run("""
+            def rate(it):
+                if it < 2000:
+                    return 0
+                assert it >= 2000
+            step = 0
+            while step < 10**7:
+                rate(step), train()
+                step += 1
+        """)
+        assert finished.stderr.count("Launching again") == 1
+        assert "without forcing the test at job.py:10" in finished.stderr
+
+    def test_an_error_that_the_program_turns_into_an_exit_is_judged_like_any_other(self, dry_run):
+        finished = dry_run("""
+            try:
+                losses = [train() for step in range(10**7)]
+                losses[5_000_000]
+            except Exception:
+                sys.exit(1)
+        """)
+        assert finished.returncode == 2
+        assert "The IndexError at job.py:11 may not happen in the real job" in finished.stderr
+
     def test_a_typing_error_in_a_late_branch_keeps_its_traceback(self, dry_run):
         finished = dry_run("""
             for step in range(10**7):

@@ -159,3 +159,15 @@ def test_a_comprehension_that_samples_is_cut(shortened):
         seen += [(infer(), each)[1] for each in range(50_000)]
     """)
     assert result.seen == [0, 1, 49_999]
+
+
+@pytest.mark.parametrize("has_own_hook", [False, True])
+def test_a_compiled_model_warns_only_of_the_programs_own_global_hooks(shortened, has_own_hook):
+    result = shortened(f"""
+        import contextlib, warnings
+        hooked = nn.modules.module.register_module_forward_hook if {has_own_hook} else contextlib.nullcontext
+        with hooked(lambda *_: None), warnings.catch_warnings(record=True, action="always") as given:
+            torch.compile(model)(torch.ones(2, device="cuda"))
+        seen.append(any("global hooks" in str(each.message) for each in given))
+    """)
+    assert result.seen == [has_own_hook]

@@ -219,6 +219,12 @@ def test_a_sudden_ending_gives_the_report_so_far(command, ending, status, printe
     assert (result[2]["complete"], len(result[2]["findings"])) == (False, 1)
 
 
+def test_an_error_that_the_program_turns_into_an_exit_is_named(command):
+    status, _, report = command("try: torch.distributed.init_process_group()\nexcept ValueError: sys.exit(3)")
+    assert status == 3
+    assert any("ended with ValueError" in each and "expects torchrun" in each for each in report["caveats"])
+
+
 def test_a_fork_of_the_program_gives_no_second_report(command):
     status, stdout, _ = command("""
         for leave in (sys.exit, os._exit, lambda _: signal.raise_signal(signal.SIGTERM)):

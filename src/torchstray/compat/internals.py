@@ -92,6 +92,11 @@ DEFAULT_DEVICE_TYPE = Internal(
 TENSOR_CLASSES = Internal("torch", "_tensor_classes", "The only list of `torch.FloatTensor` and its kin.")
 SCRIPT_METHOD_CALL = Internal("torch._C", "ScriptMethod.__call__", "No mode sees inside TorchScript.")
 SCRIPT_FUNCTION_CALL = Internal("torch._C", "ScriptFunction.__call__", "No mode sees inside TorchScript.")
+HAS_GLOBAL_HOOK = Internal(
+    "torch.nn.modules.module",
+    "_has_any_global_hook",
+    "A compiled module warns of global hooks, and would warn of ours.",
+)
 HIGHER_ORDER_CALL = Internal(
     "torch._ops",
     "HigherOrderOperator.__call__",

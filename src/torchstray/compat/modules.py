@@ -3,6 +3,7 @@
 Its public iterators recurse, hide second names for one tensor, and can be overridden by user code.
 """
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ BOOKKEEPING = frozenset(vars(nn.Module()))
 
 CALL_CODE = nn.Module._call_impl.__code__
 """On the stack for as long as a module is being called."""
+
+_GLOBAL_HOOKS = re.compile(r"_global_(forward|backward)_(pre_)?hooks")
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, Any]:
@@ -39,6 +42,12 @@ def parameters_below(module: nn.Module) -> list[Any]:
         modules += children.values()
     found = {id(each): each for owner in modules for each in own_parameters(owner).values()}
     return [parameter for parameter in found.values() if parameter is not None]
+
+
+def global_hooks() -> list[Callable[..., Any]]:
+    """Those that run around every module."""
+    tables = (table for name, table in vars(nn.modules.module).items() if _GLOBAL_HOOKS.fullmatch(name))
+    return [hook for table in tables for hook in table.values()]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -18,7 +18,7 @@ _OF_COUNTS = (ArithmeticError, AssertionError, IndexError, StopIteration, Unboun
 _OF_SIZES = re.compile(
     r"size|shape|length|samples|empty|enough|too many|population|at least|out of (range|bounds)"
     r"|\bnan\b|infinit|StopIteration|only one class|number of|no data|negative|tried to step"
-    r"|broadcast|zip\(\)|dimension|not found",
+    r"|math domain|broadcast|zip\(\)|dimension|not found",
     re.IGNORECASE,
 )
 _OF_VALUES = re.compile(
@@ -52,9 +52,10 @@ def failure_of(error: BaseException, stand_in_reads: Sequence[Location]) -> Fail
     reads = [read for read in stand_in_reads if is_suspect and (is_far_reaching or _is_near(read, stack))]
     if location and _OF_VALUES.search(str(error)) and (stand_in_reads or _meets_stand_ins(error)):
         reads.append(location)
-    return Failure(
-        summary, location, stack, names_sizes, is_suspect, reads[-1] if reads else None, is_deliberate
-    )
+    is_range_check = line.startswith("assert") or "math domain" in summary
+    checks_numbers = is_range_check and not re.search(r"len\(|size|shape|numel|None", line)
+    read = reads[-1] if reads else None
+    return Failure(summary, location, stack, names_sizes, is_suspect, read, is_deliberate, checks_numbers)
 
 
 def _depends_on_counts(error: BaseException, line: str) -> bool:

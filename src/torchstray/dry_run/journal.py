@@ -55,6 +55,8 @@ class Failure:
     """A line that read a stand-in value which may have caused it."""
     is_deliberate: bool
     """The program's own `raise`, `assert` or `exit`."""
+    checks_numbers: bool
+    """Whether a number was out of its range, on a line that takes no length or size."""
 
 
 class Reached(Enum):

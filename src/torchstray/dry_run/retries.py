@@ -11,6 +11,8 @@ from torchstray.report.finding import Location
 from torchstray.report.sources import Sources
 
 _MOST_NAMED = 3
+_NEAR = 15
+"""How many lines below a test the code may be that relies on it."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ def next_retry(plan: Plan, attempts: Sequence[Launch], sources: Sources) -> Retr
     last = attempts[-1]
     if last.failure is None or not _is_suspect(attempts):
         return None
+    if (test := _test_behind(last.failure, last.forced)) and test.location not in plan.unforced:
+        return _without(plan, test, sources)
     hasty = [cut for cut in last.cuts if cut.location not in plan.patient_loops]
     if short := [cut for cut in hasty if not cut.is_training and _can_be_whole(cut)]:
         return Retry(_patient(plan, short), f"with every iteration of {_loops(short, sources)}")
@@ -34,10 +38,7 @@ def next_retry(plan: Plan, attempts: Sequence[Launch], sources: Sources) -> Retr
         return None
     if plan.unforced:
         return Retry(_unforced(plan, last.forced), "without taking any branch early")
-    likeliest = (_branches_around(last.failure, last.forced) or last.forced)[-1]
-    return Retry(
-        _unforced(plan, [likeliest]), f"without forcing the test at {_place(likeliest.location, sources)}"
-    )
+    return _without(plan, (_branches_around(last.failure, last.forced) or last.forced)[-1], sources)
 
 
 def doubt(attempts: Sequence[Launch], sources: Sources) -> str | None:
@@ -90,6 +91,20 @@ def _doubt_about_branch(attempts: Sequence[Launch], sources: Sources) -> str | N
                 "branch come sooner, or keep its loop whole with `# torchstray: whole`."
             )
     return None
+
+
+def _test_behind(failure: Failure, forced: Sequence[Forced]) -> Forced | None:
+    """A forced threshold just above a check of plain numbers. Longer loops would not change them."""
+    at = failure.location
+    if at is None or not failure.checks_numbers:
+        return None
+    thresholds = [each for each in forced if each.location.file == at.file and {*"<>"} & {*each.title}]
+    near = [each for each in thresholds if 0 <= at.line - each.location.line <= _NEAR]
+    return max(near, key=lambda each: each.location.line, default=None)
+
+
+def _without(plan: Plan, test: Forced, sources: Sources) -> Retry:
+    return Retry(_unforced(plan, [test]), f"without forcing the test at {_place(test.location, sources)}")
 
 
 def _branches_around(failure: Failure, forced: Sequence[Forced]) -> list[Forced]:

@@ -17,6 +17,8 @@ from torchstray.running.child_results import ChildResult
 INTERRUPTED = 128 + signal.SIGINT
 UNUSABLE = 2
 _REPORTED = "_torchstray_reported"
+_NO_RANK = "environment variable RANK expected"
+_LAUNCHER = "It expects torchrun: put `-m torch.distributed.run` before the script's name."
 
 
 class StepLimitReached(BaseException):
@@ -91,22 +93,34 @@ def cause_of_death(name: str, error: BaseException) -> str:
     return f"{name} ended with {type(error).__name__} at {where}."
 
 
+def error_behind(error: BaseException) -> BaseException:
+    """Hydra, click and many programs catch an error, print it, and exit. It is still what ended them."""
+    is_failure = isinstance(error, SystemExit) and error.code
+    return error.__context__ if is_failure and isinstance(error.__context__, Exception) else error
+
+
 def end_with(error: BaseException) -> Ending:
     """Print what Python prints for an uncaught `error`."""
     if isinstance(error, StepLimitReached):
         return STOPPED
     if isinstance(error, KeyboardInterrupt):
         return Ending(INTERRUPTED, "Interrupted, so the rest of the program did not run.")
-    if isinstance(error, SystemExit):
-        return _exit(error.code)
+    if not isinstance(error, SystemExit):
+        _print_traceback(error)
+        return _crash(error, 1)
+    ending, cause = _exit(error.code), error_behind(error)
+    return ending if cause is error else _crash(cause, ending.status)
+
+
+def _crash(error: BaseException, status: int) -> Ending:
     where = raised_at(error)
-    _print_traceback(error)
     if isinstance(error, NotSimulatedError):
         setattr(error, _REPORTED, True)
         cause = "a limit of the simulator, not by a fault of the program"
         return Ending(UNUSABLE, f"Stopped at {format_location(where)} by {cause}: {first_line(error)}")
     place = f" at {format_location(where)}" if where and not isinstance(error, SyntaxError) else ""
-    return Ending(1, f"The program ended with {type(error).__name__}{place}, so the rest of it did not run.")
+    caveat = f"The program ended with {type(error).__name__}{place}, so the rest of it did not run."
+    return Ending(status, f"{caveat} {_LAUNCHER}" if _NO_RANK in first_line(error) else caveat)
 
 
 def wait_for_threads() -> None:

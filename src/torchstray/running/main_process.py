@@ -19,7 +19,14 @@ from torchstray.report.wording import counted
 from torchstray.rules import Rule
 from torchstray.running.child_processes import ChildProcesses
 from torchstray.running.coverage import read_coverage
-from torchstray.running.endings import STOPPED, Ending, StepLimitReached, end_with, wait_for_threads
+from torchstray.running.endings import (
+    STOPPED,
+    Ending,
+    StepLimitReached,
+    end_with,
+    error_behind,
+    wait_for_threads,
+)
 from torchstray.running.monitor import Monitor, join
 from torchstray.running.native import Hardware
 from torchstray.running.notebooks import NotebookProgram, is_notebook
@@ -91,7 +98,7 @@ class _Run:
             return self._shut_down(Ending())
 
     def _ending_of(self, error: BaseException) -> Ending:
-        self._monitor.explain(error)
+        self._monitor.explain(error_behind(error))
         return end_with(error)
 
     def _shut_down(self, ending: Ending) -> tuple[Ending, list[Finding]]:

@@ -14,6 +14,7 @@ from torchstray.compat import internals
 from torchstray.compat.frames import frame_beyond_ours, is_internal
 from torchstray.compat.function_modes import is_on, switched_off
 from torchstray.compat.late_patching import PatchesFor
+from torchstray.compat.modules import global_hooks
 from torchstray.compat.patching import Patch, patched
 from torchstray.devices.backend import Function
 from torchstray.devices.calls import run_on
@@ -37,6 +38,7 @@ _OUR_FRAMES = 3
 
 def patches() -> Iterator[Patch]:
     yield around(torch, "compile", _compile, _REASON)
+    yield around_internal(internals.HAS_GLOBAL_HOOK, _has_programs_own_hook)
     yield around(torch.jit, "script", _script, _REASON)
     for name in ("trace", "trace_module"):
         yield around(torch.jit, name, _trace, _REASON)
@@ -81,6 +83,10 @@ def _compile(machine: Machine, original: Function, /, model: Any = None, **optio
     # The real wrapper, for its `_orig_mod`. Any other backend would be loaded for nothing.
     wrap = partial(original, backend="eager", disable=options.get("disable", False))
     return wrap if model is None else wrap(model)
+
+
+def _has_programs_own_hook(machine: Machine, original: Function, /) -> bool:
+    return any(not str(getattr(hook, "__module__", "")).startswith("torchstray.") for hook in global_hooks())
 
 
 def _cond(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:
