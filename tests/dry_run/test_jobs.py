@@ -36,3 +36,13 @@ def test_the_mended_job_reaches_its_end(launch, tmp_path, job):
     finished, report, findings = dry_run(launch, tmp_path, FAULT.sub(r"\1\2", job.read_text()))
     assert (finished.returncode, findings, report["complete"]) == (0, [], True), finished.stderr
     assert "job finished" in finished.stdout
+
+
+def test_batches_that_load_slowly_do_not_end_the_trainers_epoch_in_its_first_step(launch, tmp_path):
+    source = (
+        Path(__file__).with_name("jobs").joinpath("trainer_generates.py").read_text().split("prompt =")[0]
+    )
+    source = source.replace("        tokens =", "        __import__('time').sleep(0.02)\n        tokens =")
+    _, report, _ = dry_run(launch, tmp_path, source.replace("epochs=10", "epochs=1"))
+    assert report["complete"]
+    assert 7813 in [each["total"] for each in report["dry_run"]["loops"]]

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator
 
+from torchstray.compat.parsing import parse
 from torchstray.report.finding import Location
 from torchstray.rules.names import TENSOR_MOVES
 from torchstray.rules.remedies import called_name
@@ -26,7 +27,7 @@ def tree_of(file: str) -> ast.Module | None:
 def _parse(text: str) -> ast.Module | None:
     with warnings.catch_warnings(action="ignore"):
         try:
-            return ast.parse(text)
+            return parse(text)
         except (SyntaxError, ValueError, RecursionError):
             return None
 

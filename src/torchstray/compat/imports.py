@@ -9,6 +9,8 @@ from importlib import import_module
 from types import FrameType
 from typing import Any
 
+from torchstray.compat.parsing import parse
+
 _GO_BETWEENS = ("torchstray", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 _CATCH_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
@@ -73,7 +75,7 @@ def _library_of(frame: FrameType) -> str | None:
 
 def _catches_import_error(frame: FrameType) -> bool:
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        tree = parse("".join(linecache.getlines(frame.f_code.co_filename)))
     except (SyntaxError, ValueError):
         return False
     return any(

@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
+from torchstray.compat.parsing import parse
 from torchstray.compat.patching import Patch, patched
 
 
@@ -46,7 +47,7 @@ def compile_source(source: str | bytes, file: str, flags: int = 0) -> CodeType:
     compile_as = partial(compile, filename=file, mode="exec", dont_inherit=True)
     if passes := _passes_for(file):
         with suppress(RecursionError):  # Python compiles deeper expressions from text than from a tree.
-            tree = cast(ast.Module, compile_as(source, flags=flags | ast.PyCF_ONLY_AST))
+            tree = parse(source, file, flags)
             for each in passes:
                 each.rewrite(tree, file)
             _bind(tree, [name for each in passes for name in each.names])

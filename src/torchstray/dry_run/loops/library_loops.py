@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import PurePath
 
 _FUNCTIONS = {
-    "*/transformers/trainer.py": ("_inner_training_loop", "_run_epoch"),
+    "*/transformers/trainer.py": ("_inner_training_loop", "_run_epoch", "get_batch_samples"),
     "*/transformers/trainer_callback.py": ("on_step_end", "on_epoch_end"),
     "*lightning*/loops/training_epoch_loop.py": ("_should_check_val_epoch", "_should_check_val_fx"),
     "*lightning*/callbacks/model_checkpoint.py": (
