@@ -19,8 +19,8 @@ def may_be_bounded(
     scope = loop if is_in_loop else function_at(location)
     if _is_guarded(location, scope) or _has_reused_key(keeping, scope):
         return True
-    functions = [node for file in files for node in ast.walk(tree_of(file) or ast.Pass())]
-    functions = [node for node in functions if isinstance(node, ast.FunctionDef)]
+    nodes = (node for file in files for node in ast.walk(tree_of(file) or ast.Pass()))
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     starts = [loop] if loop else [each for each in functions if each.name.endswith(_CALLED_BY_TRAINERS)]
     near = [each for each in (scope, loop) if each is not None]
     far = _called_from([*near, *starts], functions)
