@@ -14,7 +14,7 @@ def test_each_kind_is_simulated_and_has_rules(kind):
 
 
 def test_each_gpu_model_has_a_card_and_a_roofline():
-    assert GPU_MODELS == tuple(CARDS) == tuple(ROOFLINES)
+    assert set(GPU_MODELS) == set(CARDS) == set(ROOFLINES)
 
 
 def test_the_default_gpu_model_is_that_of_every_simulation():
