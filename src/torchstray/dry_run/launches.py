@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,10 +50,11 @@ class _DryRun:
         self._plan = Plan()
 
     def result(self) -> Result:
+        start_afresh = self._overlay.snapshot()
         first = self._settled_launch()
         changes = self._overlay.changes()
         place = None if first.status else place_to_resume_from(self._overlay.searches(), first.reached)
-        other = self._other_rank(first)
+        other = self._other_rank(first, start_afresh if place else None)
         second = self._resumed(first, place) if place else None
         resumed_from = place if second and has_resumed(second, changes) else None
         report = merged(first, second, resumed_from, changes, self._overlay.caveats())
@@ -60,15 +62,19 @@ class _DryRun:
             report = with_other_rank(report, other.report if other else None, other.reached if other else ())
         return Result(report, first.status or (second.status if second else 0))
 
-    def _other_rank(self, first: Launch) -> Launch | None:
-        """Rank 0 cannot show a fault such as a forgotten `set_device`: its GPU is the default one."""
+    def _other_rank(self, first: Launch, start_afresh: Callable[[], None] | None) -> Launch | None:
+        """Rank 0 cannot show a fault such as a forgotten `set_device`: its GPU is the default one.
+
+        Rank 1 sees the files of rank 0, unless it would resume from them: its own shards are not there.
+        """
         is_chosen = self._job.gpus == 1 or "RANK" in os.environ
         if first.status or is_chosen or Reached.OTHER_RANKS not in first.reached:
             return None
         _say("Launching again as rank 1, up to its first step.")
-        loops = frozenset(each.location for each in first.cuts if each.is_training)
         restore = self._overlay.snapshot()
-        other = launch(self._job, replace(self._plan, rank=1, resumed_loops=loops), self._overlay)
+        if start_afresh:
+            start_afresh()
+        other = launch(self._job, replace(self._plan, rank=1), self._overlay)
         restore()
         return other
 

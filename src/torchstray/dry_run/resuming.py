@@ -13,6 +13,8 @@ _LIBRARIES_THAT_RESUME = ("trainer_utils.py", "checkpoint.py")
 _CHECKPOINTS = {".safetensors", ".ckpt", ".pkl", ".pickle", ".npz", ".distcp"}
 """Those that `torch.save` need not have written."""
 _NO_CHECKPOINTS = {".log", ".txt", ".csv", ".tsv", ".jsonl", ".png", ".jpg", ".gif", ".mp4", ".wav", ".yaml"}
+_POINTERS = ("latest", "last", "checkpoint")
+"""How the name of a text file begins that says which checkpoint is the newest."""
 
 
 def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached]) -> Path | None:
@@ -22,7 +24,10 @@ def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached
         may_resume = file.name in _LIBRARIES_THAT_RESUME or Reached.LIBRARY_SEARCH in reached
         if not (may_resume or _LIBRARY_FOLDERS.isdisjoint(file.parts)):
             continue
-        if suffixes & _CHECKPOINTS or (Reached.SAVE in reached and suffixes - _NO_CHECKPOINTS):
+        is_pointer = search.path in search.written and search.path.name.startswith(_POINTERS)
+        if suffixes & _CHECKPOINTS or (
+            Reached.SAVE in reached and (is_pointer or suffixes - _NO_CHECKPOINTS)
+        ):
             return search.path
     return None
 

@@ -1,6 +1,7 @@
 """Where the program looked for a file, found none, and later wrote one: a real job would resume from it."""
 
 import json
+import linecache
 import os
 import re
 import sys
@@ -64,6 +65,7 @@ class SearchLog:
             for event, path, file, line, *_ in events
             if event == "created"
             for distance in range(_GUARD_LINES + 1)
+            if " not " in linecache.getline(file, line - distance)
         }
         below: dict[str, list[Path]] = {}
         for each in written:
@@ -74,8 +76,16 @@ class SearchLog:
             if event == "created" or (path, file, line) in guards or (path, file, line, pattern) in asked:
                 continue
             asked.add((path, file, line, pattern))
-            if found := tuple(_new_to(Path(path), below.get(path, ()), pattern, shapes)):
+            place = self._reached_by(path)
+            if found := tuple(_new_to(Path(place), below.get(place, ()), pattern, shapes)):
                 yield Search(Path(path), file, line, found)
+
+    def _reached_by(self, path: str) -> str:
+        """By now it may lead through a link, such as `latest`."""
+        try:
+            return self._tree.find(path).path
+        except OSError:
+            return path
 
 
 def _new_to(place: Path, written: Iterable[Path], pattern: str, shapes: list[str]) -> Iterator[Path]:
