@@ -1,4 +1,4 @@
-"""The options that describe the simulated card."""
+"""The options that describe the simulated cards."""
 
 import re
 from collections.abc import Callable
@@ -6,13 +6,22 @@ from typing import Any, TypeVar
 
 import click
 
-from torchstray.device_names import DEFAULT_GPU_MODEL, GPU_MODELS, gpu_model_named
+from torchstray.device_names import DEFAULT_GPU_MODEL, GPU_MODELS, MOST_GPUS, gpu_model_named
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([MGT])(?:i?B)?)?", re.IGNORECASE)
 _SCALES = {"M": 2**20, "G": 2**30, "T": 2**40}
 _LEAST, _MOST = 2**20, 2**44
+
+gpus_option = click.option(
+    "--gpus",
+    type=click.IntRange(1, MOST_GPUS),
+    metavar="N",
+    default=1,
+    show_default=True,
+    help="How many of them.",
+)
 
 
 def card_options(command: _Command) -> _Command:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from torchstray import dry_run as dry_running
-from torchstray.cli.cards import card_options
+from torchstray.cli.cards import card_options, gpus_option
 from torchstray.cli.fixing import Fixing, fixing_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
 from torchstray.cli.run import require_count, require_cuda
-from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL, MOST_GPUS
+from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL
 from torchstray.report.choices import SettingError
 from torchstray.report.finding import Location
 from torchstray.report.settings import place_of_loop
@@ -38,14 +38,7 @@ def _places(_context: click.Context, _option: click.Parameter, texts: Sequence[s
     show_default=True,
     help="What to simulate.",
 )
-@click.option(
-    "--gpus",
-    type=click.IntRange(1, MOST_GPUS),
-    metavar="N",
-    default=1,
-    show_default=True,
-    help="How many of them.",
-)
+@gpus_option
 @card_options
 @click.option(
     "--whole",

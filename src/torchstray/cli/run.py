@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from torchstray.cli import Invocation
-from torchstray.cli.cards import card_options
+from torchstray.cli.cards import card_options, gpus_option
 from torchstray.cli.fixing import Fixing, fixing_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
 from torchstray.device_names import (
     BACKENDS,
     DEFAULT_GPU_MODEL,
     DEVICES_WITH_CARDS,
-    MOST_GPUS,
     NATIVE,
     check_count,
 )
@@ -33,14 +32,7 @@ if TYPE_CHECKING:
     show_default=True,
     help="What to simulate. native uses the real devices.",
 )
-@click.option(
-    "--gpus",
-    type=click.IntRange(1, MOST_GPUS),
-    metavar="N",
-    default=1,
-    show_default=True,
-    help="How many of them.",
-)
+@gpus_option
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="End after N optimizer steps.")
 @click.option("--strict", is_flag=True, help="Stop at the first mismatch, as a GPU does.")
 @click.option("--repair", is_flag=True, help="Repair each model as it is used, and list what was mended.")
