@@ -161,6 +161,7 @@ def make_parameter(arguments: Arguments, frame: Frame) -> Data:
     if type(inner) is Data:
         result.dims, result.sources, result.on_model_device = inner.dims, inner.sources, inner.on_model_device
         result.made_on_cpu, result.explicit_device = inner.made_on_cpu, inner.explicit_device
+        result.empty = inner.empty
         note_tie(inner, None, frame)
         if (
             trainable

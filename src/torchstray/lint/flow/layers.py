@@ -1,6 +1,8 @@
 """Modules seen from outside: building one, calling it, and reaching into it."""
 
-from torchstray.lint.classes import Class, last_part
+import ast
+
+from torchstray.lint.classes import Class, decorators_of, last_part
 from torchstray.lint.flow import calls, examine, factories, module_api, scopes, slots
 from torchstray.lint.flow import torch_names as names
 from torchstray.lint.flow.contents import child_of, data_in, family, layers_in, leaves, register
@@ -40,9 +42,17 @@ def new_layer(name: str, stateful: bool | None, arguments: Arguments, frame: Fra
     run = frame.run
     layer = Layer(name, frame.site(arguments.node), stateful=stateful, on_meta=run.default_device == "meta")
     layer.moved = "device" in arguments.named or arguments.open or run.default_device is not None
-    if run.entry in FORWARD_PASSES and not run.before_move:
+    if run.entry in FORWARD_PASSES and not run.before_move and not _runs_once(frame):
         run.trace.late_layers.append(layer)
     return layer
+
+
+def _runs_once(frame: Frame) -> bool:
+    """Whether it is a memoised function without arguments, such as a probe of what the device supports."""
+    function = frame.function
+    if not isinstance(function, ast.FunctionDef) or function.args.args:
+        return False
+    return not decorators_of(function).isdisjoint(names.MEMOISERS)
 
 
 def make_torch_layer(dotted: str, arguments: Arguments, frame: Frame) -> Layer:

@@ -122,6 +122,8 @@ def _getattr(arguments: Arguments, frame: Frame) -> Value:
         return (
             Symbol("torch.hann_window") if "window" in ast.unparse(arguments.node or ast.Pass()) else UNKNOWN
         )
+    if "{}" in name and type(owner) is Symbol and owner.dotted == "torch.nn.init":
+        return Symbol("torch.nn.init.uniform_")  # Each of them returns the tensor that it is given.
     if "{}" in name and type(owner) is not Instance:
         return UNKNOWN
     return expressions.attribute_of(owner, name, frame)

@@ -24,6 +24,8 @@ _ATOMS = (ast.Call, ast.Name, ast.Attribute, ast.Subscript)
 def check(context: RuleContext) -> Iterator[Diagnostic]:
     for stray in context.of(StrayKind.DEMOTED):
         harm = harm_of_untrained(stray, context)
+        if all(data.empty for data in stray.tensors):
+            harm = harm.at_most(GUESSED)  # It has nothing to train, and only tells the device.
         fix = attempt(_turn_inside_out if stray.is_direct else as_parameter_container, stray)
         yield blame(
             Rule.DEMOTED_PARAMETER,
