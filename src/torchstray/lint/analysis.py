@@ -41,6 +41,7 @@ class Analyser:
 
     def analyse(self, path: str) -> Analysis:
         if self._project.characters > _MAX_HELD_CHARACTERS:
+            self._project.close()
             self._project = Project(self._project.workspace)
             gc.collect()
         analysis = _analyse(path, self._project)

@@ -179,6 +179,11 @@ class Project:
         if path in self._files and not self._files[path].imported:
             _empty(self._files.pop(path).tree.body)
 
+    def close(self) -> None:
+        """Free the trees. No file of this project may be used afterwards."""
+        for file in self._files.values():
+            _empty(file.tree.body)
+
     def folder_above(self, folder: Path, levels: int) -> Path:
         if (folder, levels) not in self._above:
             self._above[folder, levels] = folder.joinpath(*[".."] * levels).resolve()

@@ -71,7 +71,7 @@ def _computed(operands: list[Data], frame: Frame, tensor: bool) -> Data:
             result.sources |= operand.sources
             ranks.append(operand.dims)
         result.explicit_device |= operand.explicit_device
-        result.made_on_cpu |= operand.made_on_cpu
+        result.made_on_cpu |= operand.made_on_cpu and not _may_have_moved(operand, frame)
         result.conditional |= operand.conditional
         result.explicit_cpu |= operand.explicit_cpu
         result.empty |= operand.empty
@@ -87,6 +87,11 @@ def _computed(operands: list[Data], frame: Frame, tensor: bool) -> Data:
     if not frame.run.before_move and any(each is UNKNOWN for each in operands) and not result.sources:
         result.dims = None
     return result
+
+
+def _may_have_moved(operand: Data, frame: Frame) -> bool:
+    """Whether it is registered, and read by a method for setting up, which may be called after a move."""
+    return bool(operand.storage and operand.storage.role) and frame.run.entry not in ("__init__", "")
 
 
 def _grad_from(operand: Data) -> Grad | None:

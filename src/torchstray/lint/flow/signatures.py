@@ -47,6 +47,8 @@ _NUMBER_NAME = re.compile(
     r"|(?:\w+_)?(?:rate|ratio|temperature|eps|epsilon)"
 )
 _KEPT_ON_CPU = re.compile(r"(?:^|_)(?:lens|lengths?|sizes?|shapes?|state_dict)$")
+_PREPARES_DATA = re.compile(r"^(?:Base|Data)?Transform$|Augment|Preprocess")
+"""Modules with these names mostly run in a data loader, on the CPU."""
 _MAX_NESTING = 4
 
 
@@ -86,7 +88,8 @@ def _weigh_input(data: Data, parameter: ast.arg, is_first: bool, is_optional: bo
         not data.tensor and parameter.annotation and "Tensor" not in ast.unparse(parameter.annotation)
     )
     data.first_input = is_forward and is_first and not (is_optional or is_other_type)
-    if is_other_type or _KEPT_ON_CPU.search(parameter.arg):
+    prepares_data = frame.owner and any(_PREPARES_DATA.search(each.name) for each in frame.owner.lineage)
+    if is_other_type or prepares_data or _KEPT_ON_CPU.search(parameter.arg):
         data.evidence = Evidence.GUESS
     elif data.tensor or data.first_input:
         data.evidence = Evidence.PROOF if is_forward else Evidence.INPUT
