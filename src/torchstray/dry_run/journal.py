@@ -62,6 +62,8 @@ class Failure:
 class Reached(Enum):
     TRAINING = auto()
     EVALUATION = auto()
+    INFERENCE = auto()
+    """Some model was called without gradients. In a job that does not train, that is its evaluation."""
     SAVE = auto()
     LOAD = auto()
     OTHER_RANKS = auto()

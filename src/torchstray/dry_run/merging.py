@@ -32,7 +32,7 @@ def merged(
     }
     summary = DryRun(
         trained=Reached.TRAINING in first.reached,
-        evaluated=any(Reached.EVALUATION in each.reached for each in launches),
+        evaluated=any(map(_has_evaluated, launches)),
         saved=Reached.SAVE in first.reached or any(each.path.suffix in _WEIGHTS for each in changes),
         resumed_from=str(resumed_from) if resumed_from else None,
         loops=_cut_loops(first.cuts),
@@ -53,6 +53,11 @@ def merged(
         not_run=_run_by_neither(reports[0].not_run, reports[-1].not_run),
         dry_run=summary,
     )
+
+
+def _has_evaluated(launch: Launch) -> bool:
+    only_infers = Reached.INFERENCE in launch.reached and Reached.TRAINING not in launch.reached
+    return Reached.EVALUATION in launch.reached or only_infers
 
 
 def _one_for_each_cause(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchstray.analysis.stack import frames
-from torchstray.compat.modules import CALL_CODE, own_children, own_parameters
+from torchstray.compat.modules import own_children, own_parameters
 from torchstray.diagnose.dispatch import Watch
+from torchstray.dry_run.evaluations import Evaluations
 from torchstray.dry_run.journal import Journal, Reached
 
 if TYPE_CHECKING:
@@ -50,9 +50,7 @@ class Activity(Watch):
         self.calls = 0
         self._journal = journal
         self._main_loops = self.thread.loops
-        self._awaits_evaluation = True
-        self._learners: set[int] = set()
-        """The ids of the modules that have been called with gradients."""
+        self._evaluations = Evaluations(journal)
         self._last_calls: dict[int, int] = {}
         """By a module's id: the value of `calls` at its latest call."""
 
@@ -65,11 +63,7 @@ class Activity(Watch):
         for loop in self.thread.loops:
             if loop.workload.calls_at_start < previous <= loop.workload.calls_at_iteration:
                 loop.workload.repeats_calls = True
-        if torch.is_grad_enabled():
-            self._learners.add(id(module))
-        elif self._awaits_evaluation and self._is_evaluated(module):
-            self._awaits_evaluation = False
-            self._journal.add_once(Reached.EVALUATION)
+        self._evaluations.on_call(module)
 
     def on_construct(self, new: nn.Module | Optimizer) -> None:
         for loop in self.thread.loops:
@@ -88,11 +82,6 @@ class Activity(Watch):
         """Where the main thread is in the real job. Another thread may ask."""
         loop = next((each for each in list(self._main_loops) if each.is_busy), None)
         return f"; at iteration {loop.index + 1:,} of `{loop.site.title}`" if loop else ""
-
-    def _is_evaluated(self, module: nn.Module) -> bool:
-        """For a call without gradients. Activation checkpointing makes such calls inside a model's own."""
-        is_outermost = sum(frame.f_code is CALL_CODE for frame in frames()) == 1
-        return not vars(module).get("training") or (id(module) in self._learners and is_outermost)
 
     def _note_training(self, steps: int) -> None:
         self._journal.add_once(Reached.TRAINING)
