@@ -113,7 +113,7 @@ class _DryRun:
         return retries.next_retry(self._plan, attempts, self._sources)
 
     def _overlay_limit(self, attempt: Launch) -> str | None:
-        return attempt.failure and self._overlay.limit_behind(attempt.failure.summary)
+        return self._overlay.limit_behind(attempt.failure.summary) if attempt.failure else None
 
 
 def _say(sentence: str) -> None:

@@ -1,6 +1,5 @@
 """Python's file functions, acting on the overlay. pathlib, shutil, glob, tempfile and `import` use these."""
 
-import _pyio  # noqa: F401 - dill imports it, and it needs `io.FileIO` still to be a class.
 import errno
 import io
 import os

@@ -59,10 +59,10 @@ def handlers() -> dict[Function, Handler]:
     for owner in (Tensor, torch, torch._C):
         names = (*_METADATA, *_SHAPED_LIKE_ANOTHER)
         table |= {getattr(owner, name): natively for name in names if hasattr(owner, name)}
+    table |= {properties[f"is_{kind}"].__get__: _about_device(partial(_is_of, kind)) for kind in BACKENDS}
     return table | {
         properties["device"].__get__: _about_device(lambda device: device),
         properties["is_cpu"].__get__: _about_device(lambda device: device is CPU),
-        **{properties[f"is_{kind}"].__get__: _about_device(partial(_is_of, kind)) for kind in BACKENDS},
         Tensor.get_device: _about_device(_index),
         torch.get_device: _about_device(_index),
         properties["grad"].__get__: _get_grad,

@@ -40,7 +40,7 @@ def _broadcast(
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     objects, source = given["object_list"], given.get("src") or 0
     if (in_group := given.get("group_src")) is not None:
-        source = dist.get_global_rank(given["group"], in_group) if given.get("group") else in_group
+        source = dist.get_global_rank(group, in_group) if (group := given.get("group")) else in_group
     if source == dist.get_rank():
         original(*args, **kwargs)
         if role.sent and source == 0:

@@ -26,7 +26,7 @@ _MODULES = {
     "xpu": (torch.xpu,),
     "mtia": (torch.mtia,),
 }
-_NO_ACCELERATOR = {
+_NO_ACCELERATOR: dict[str, Function] = {
     "_cuda_getDeviceCount": returns(0),
     "_get_accelerator": returns(torch.device("cpu")),
     "_accelerator_getAccelerator": returns(None),

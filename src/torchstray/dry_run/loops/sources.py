@@ -13,7 +13,7 @@ from torch import Tensor
 
 Notify = Callable[["Source"], None]
 
-_COLLECTIONS = (
+_COLLECTIONS: tuple[type, ...] = (
     list,
     tuple,
     str,
