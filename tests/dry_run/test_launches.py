@@ -1,6 +1,7 @@
 """`torchstray dry-run` as a whole: its launches, its report and its status. Each launch is a new Python."""
 
 import json
+import pickle
 import textwrap
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from torchstray.cli import main
+from torchstray.dry_run.job import Job, Order
+from torchstray.dry_run.journal import Journal, Refused
+from torchstray.dry_run.launch import main as launch_main
 
 ROOT = Path(__file__).parents[2]
 TRAINING = """
@@ -195,3 +199,17 @@ def test_a_signal_gives_the_report_so_far(dry_run, name):
         time.sleep(200)
     """)
     assert finished.stderr.splitlines()[-1].startswith("1 error. The run is incomplete.")
+
+
+def test_no_file_is_changed_if_python_ignores_its_environment(launch, tmp_path):
+    (tmp_path / "job.py").write_text("open('log.txt', 'w').close()")
+    finished = launch.python("-E", "-m", "torchstray", "dry-run", "job.py")
+    assert "log.txt" in finished.stderr
+    assert not (tmp_path / "log.txt").exists()
+
+
+def test_a_launch_that_is_outside_the_overlay_does_not_start_the_program(tmp_path):
+    (tmp_path / "job.py").write_text("raise SystemExit('it ran')")
+    (tmp_path / "order").write_bytes(pickle.dumps(Order(Job(str(tmp_path / "job.py")), tmp_path)))
+    launch_main(str(tmp_path / "order"))
+    assert ["cannot protect" in each.reason for each in Journal(tmp_path).entries(Refused)] == [True]

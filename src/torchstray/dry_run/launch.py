@@ -8,6 +8,7 @@ from torchstray.device_names import DEVICES_WITH_CARDS
 from torchstray.dry_run.job import Order
 from torchstray.dry_run.journal import Ended, Journal, Refused
 from torchstray.dry_run.shortcuts import Shortcuts
+from torchstray.overlay import is_in_overlay
 from torchstray.running import Outcome, Program, RunOptions, UnusableProgramError, run_and_exit
 
 
@@ -15,6 +16,9 @@ def main(order_file: str) -> None:
     """Run the program, and leave its report in the journal."""
     order: Order = pickle.loads(Path(order_file).read_bytes())
     job, journal = order.job, Journal(order.folder)
+    if not is_in_overlay():
+        journal.add(Refused("cannot protect your files: this Python did not run our `sitecustomize`."))
+        return
     options = RunOptions(
         device=job.device,
         gpus=job.gpus,

@@ -43,8 +43,7 @@ class Launch:
 def launch(job: Job, plan: Plan, overlay: Overlay) -> Launch:
     folder = Path(tempfile.mkdtemp(dir=overlay.exchange))
     (order := folder / "order").write_bytes(pickle.dumps(Order(job, folder, plan)))
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    command = [sys.executable, *flags, "-c", _START, _first_on_path(), str(order)]
+    command = [sys.executable, *_interpreter_flags(), "-c", _START, _first_on_path(), str(order)]
     environment = overlay.environment() | as_rank(job, plan.rank)
     output = subprocess.DEVNULL if plan.rank else None
     with (
@@ -62,6 +61,13 @@ def launch(job: Job, plan: Plan, overlay: Overlay) -> Launch:
     failure = next(iter(journal.entries(Failure)), None) if ended.status else None
     reached = set(journal.entries(Reached))
     return Launch(ended.report, ended.status, journal.entries(Cut), journal.entries(Forced), reached, failure)
+
+
+def _interpreter_flags() -> list[str]:
+    """This Python's own, less those that ignore PYTHONPATH, by which a Python enters the overlay."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    replaced = {"-E": (), "-S": (), "-I": ("-s", "-P")}
+    return [each for flag in flags for each in replaced.get(flag, (flag,))]
 
 
 def _first_on_path() -> str:

@@ -9,7 +9,7 @@ programs to it, and `landlock` refuses any write that none of them caught. Nothi
 """
 
 from torchstray.overlay.changes import Change, ChangeKind
-from torchstray.overlay.scratch import Overlay, OverlayError, scratch_overlay
+from torchstray.overlay.scratch import Overlay, OverlayError, is_in_overlay, scratch_overlay
 from torchstray.overlay.searches import Search
 
-__all__ = ["Change", "ChangeKind", "Overlay", "OverlayError", "Search", "scratch_overlay"]
+__all__ = ["Change", "ChangeKind", "Overlay", "OverlayError", "Search", "is_in_overlay", "scratch_overlay"]

@@ -164,6 +164,11 @@ def scratch_overlay() -> Iterator[Overlay]:
         yield Overlay.at(str(folder))
 
 
+def is_in_overlay() -> bool:
+    """Whether this process's writes are being sent to an overlay."""
+    return os.open is not disk.open_descriptor
+
+
 def _temporary_folder() -> str:
     """Sockets are made below it, and their paths have a limit. The usual one on macOS is too long."""
     folder = os.path.realpath(tempfile.gettempdir())
