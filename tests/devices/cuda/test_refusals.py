@@ -125,3 +125,10 @@ def test_a_kernel_that_only_cuda_has_names_a_way_around(gpu):
     gates = torch.ones(1, 4, device="cuda")
     with pytest.raises(NotSimulatedError, match="register_kernel"):
         torch.ops.aten._thnn_fused_lstm_cell(gates, gates, gates[:, :1])
+
+
+def test_deterministic_mode_may_begin_between_forward_and_backward(gpu):
+    scores = torch.zeros(4, 1, 3, device="cuda", requires_grad=True)
+    loss = torch.nn.functional.ctc_loss(scores, torch.ones(1, 2, dtype=torch.long, device="cuda"), [4], [2])
+    with deterministic(True), pytest.raises(RuntimeError, match="ctc_loss_backward_gpu"):
+        loss.backward()

@@ -11,6 +11,8 @@ WAITING = {
     "upload": lambda x: torch.tensor([1.0], device="cuda"),
     "nonzero": lambda x: x.nonzero(),
     "mask": lambda x: x[x > 0],
+    "host index": lambda x: x[torch.tensor([0, 1])],
+    "classes": lambda x: torch.nn.functional.one_hot(x.long()),
     "stream": lambda x: torch.cuda.current_stream().synchronize(),
 }
 
@@ -39,6 +41,7 @@ def test_a_step_that_never_waits_runs(gpu):
         output.sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+    torch.nn.functional.one_hot(output.argmax(1), 3)
     assert torch.ones(1).item() == 1
     assert not output.to("cpu", non_blocking=True).is_cuda
 

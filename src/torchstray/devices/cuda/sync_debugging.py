@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchstray.compat.operators import describe, takes_functions
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function, Handler
 from torchstray.devices.calls import run
-from torchstray.devices.cuda.waits import waits_of
+from torchstray.devices.cuda.waits import INDEXING, waits_of
 from torchstray.devices.events import Observer, Transfer
 from torchstray.devices.machine import Machine
 from torchstray.devices.notices import warn_once
 from torchstray.devices.operator_hook import OperatorCall, OperatorHook, Proceed, Stage
-from torchstray.devices.placement import place_of
+from torchstray.devices.placement import place_of, tensors_in
 from torchstray.devices.replacing import replace_functions
 from torchstray.state.tags import CPU
 
@@ -57,6 +58,8 @@ class SyncDebugging(OperatorHook, Observer):
             warnings.warn(_WAITED, UserWarning, stacklevel=2)
 
     def wants(self, func: Any, args: Any, kwargs: Any) -> bool:
+        if func is F.one_hot and (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1:
+            return False  # Only the CPU reads the indices, to check their range.
         return self.mode != "default"
 
     def wants_backward(self, roots: Any) -> bool:
@@ -65,7 +68,12 @@ class SyncDebugging(OperatorHook, Observer):
     def run(self, call: OperatorCall, proceed: Proceed) -> Any:
         if any(map(_is_on_gpu, call.inputs)) and not takes_functions(call.operator):
             name = describe(call.operator).name.partition(".")[0]
-            if waits_of(name, call.args, call.kwargs, _is_array_on_gpu if call.in_backward else _is_on_gpu):
+            uploads = name in INDEXING and any(
+                each.dim() and place_of(each) is CPU for each in tensors_in(call.args[1])
+            )
+            if uploads or waits_of(
+                name, call.args, call.kwargs, _is_array_on_gpu if call.in_backward else _is_on_gpu
+            ):
                 self.report_wait()
         return proceed(call)
 

@@ -26,7 +26,7 @@ from torchstray.devices.placement import tensors_in
 from torchstray.devices.refusals import overflow
 from torchstray.devices.refusals.facts import Facts, dtype_name, facts_of, family_of
 from torchstray.devices.refusals.signatures import has_full_precision, signature_of
-from torchstray.devices.refusals.table import OperatorRule, OperatorTable
+from torchstray.devices.refusals.table import SCALAR_TYPES, OperatorRule, OperatorTable
 from torchstray.devices.refusals.widening import SIXTEEN_BIT, WIDER, narrower, recast, run_wider
 
 _FORWARD = "torchstray.forward"
@@ -81,7 +81,7 @@ class RefusalHook(OperatorHook):
         is_deterministic = is_deterministic_mode_on()
         return (is_deterministic or bool(self._marked_nodes)) and any(
             (node.name() in self._marked_nodes and _FORWARD in node.metadata)
-            or (is_deterministic and self._table.concerns_node(node.name(), (), True))
+            or (is_deterministic and self._table.concerns_node(node.name(), SCALAR_TYPES, True))
             for node in nodes_behind(roots)
         )
 
