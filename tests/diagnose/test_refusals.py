@@ -77,6 +77,7 @@ FAULTS = {
     """,
     "overflow": """
         LEAST, scores = -1e9, ones().half()
+        scores.masked_fill(ones() > 0, -torch.inf)
         scores = scores.masked_fill(ones() > 0, LEAST)  # error: unsafe-mixed-precision
     """,
     "sliced LSTM state": """
@@ -131,6 +132,8 @@ ON_MPS = {
         mask = torch.ones(2).bool().type(x.type())  # error: unsupported-operation
     """,
 }
+if torch.__version__ >= "2.14":  # It has the kernel.
+    del ON_MPS["no backward kernel"]
 PASTED_BEFORE = {
     "eval mode": """
         class Tagger(nn.Module):

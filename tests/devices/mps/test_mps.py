@@ -108,6 +108,7 @@ def test_an_operator_with_no_kernel_is_refused_or_falls_back(mac, monkeypatch):
         assert torch.linalg.eig(ones()).eigenvalues.is_mps
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="It has the kernel.")
 def test_a_missing_backward_kernel_is_refused_for_hollow_tensors_too(mac):
     with hollow_tensors():
         images = torch.empty(64, 3, 512, 512, device="mps", requires_grad=True)

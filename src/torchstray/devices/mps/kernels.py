@@ -28,8 +28,8 @@ _NEED_ONLY_SINGULAR_VALUES = (
     *("linalg_matrix_norm", "linalg_norm", "norm", "nuclear_norm"),
 )
 """They call the kernel itself. Other functions call `linalg.svd`, which always falls back to the CPU."""
-_PROVIDED_ELSEWHERE = frozenset({"embedding_renorm_", "native_group_norm_backward"})
-"""torch gives the first a fallback of its own and the second a kernel in Python."""
+_PROVIDED_ELSEWHERE = frozenset({"embedding_renorm_", "native_group_norm_backward", "mvlgamma", "mvlgamma_"})
+"""torch gives the first a fallback of its own and the second a kernel in Python. The rest need none."""
 
 
 class MissingKernels(OperatorTable):

@@ -1,5 +1,7 @@
 """What two calls of the program must share to come down to the same operators with the same dtypes."""
 
+import sys
+from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +10,7 @@ from torch import Tensor
 
 from torchstray.compat.backing import PLAIN_TYPES
 
-LARGEST_FLOAT16 = torch.finfo(torch.float16).max
-
+_LIMITS = (torch.finfo(torch.float16).max, torch.finfo(torch.bfloat16).max, sys.float_info.max)
 _FULL_PRECISION = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
 _WITHOUT_DTYPE = frozenset({int, float, bool, type(None), str, slice, type(...), torch.device, torch.Size})
 _LONG_LIST = 8
@@ -53,7 +54,7 @@ def _part(value: Any) -> object:
         return value.dtype, value.ndim, value.requires_grad, value.numel() == 0
     if kind is int or kind is float:
         # Composite operators take short cuts for 0 and 1, and a large number may overflow.
-        return kind, value == 0, value == 1, abs(value) > LARGEST_FLOAT16
+        return kind, value == 0, value == 1, bisect_left(_LIMITS, abs(value))
     if kind is str:
         return str(value)
     if isinstance(value, list | tuple):
