@@ -59,9 +59,11 @@ def rules_from(calls: list[Call]) -> Iterator[Rule]:
                 rule if _meets(rule | {"dtypes": []}, accepted) else rule | {"dtypes": []} for rule in rules
             ]
         yield from rules
-        # Most kernels make these checks first. Those of integer products come after one for empty operands.
-        early = [rule for rule in rules if is_deterministic or "float16" in rule["dtypes"]]
-        if_empty = [rule | {"when": rule["when"] | {"is_empty": True}} for rule in early]
+        # Most kernels make these checks first. Integer products and cuSOLVER first pass over empty operands.
+        early = (rule for rule in rules if is_deterministic or "float16" in rule["dtypes"])
+        if_empty = [
+            rule | {"when": rule["when"] | {"is_empty": True}} for rule in early if "cusolver" not in error
+        ]
         yield from (rule for rule in if_empty if rule not in rules and not _meets(rule, accepted))
     lacking = [call for call in calls if call.where == "cpu" and _LACKS_DTYPE.search(call.error or "")]
     yield from _covering(lacking, [call for call in on_cuda if _LACKS_DTYPE.search(call.error or "")])

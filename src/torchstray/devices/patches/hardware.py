@@ -42,7 +42,10 @@ def patches() -> Iterator[Patch]:
     refusals = {name: not_simulated(f"torch._C.{name}, which needs a driver") for name in driver_bindings()}
     yield from replace_functions((BINDINGS,), refusals | _NO_ACCELERATOR, _REASON)
     for kind, modules in _MODULES.items():
-        absent = {"is_available": partial(_is_available, kind), "device_count": returns(0)}
+        absent: dict[str, Function] = {
+            "is_available": partial(_is_available, kind),
+            "device_count": returns(0),
+        }
         yield from replace_functions(modules, absent, _REASON)
     yield around_internal(internals.CUDA_LAZY_INIT, partial(_noting_absence, "cuda"))
     for name in ("synchronize", "empty_cache", "current_allocated_memory"):
