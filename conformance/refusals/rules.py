@@ -19,10 +19,8 @@ _CAUSES = {
     Cause.NONDETERMINISTIC: re.compile(r"a deterministic implementation"),
     Cause.NO_KERNEL: re.compile(r"Could not run"),
     Cause.DTYPE: _LACKS_DTYPE,
-    Cause.MIXED_DTYPES: re.compile(r"expected scalar type"),
+    Cause.MIXED_DTYPES: re.compile(r"expected scalar type|to have the same dtype|dtypes must be the same"),
 }
-_ANOTHER_PATH = re.compile(r"to have the same dtype|input dtypes must be the same")
-"""The CPU refuses the same operator call. Its own path through the function just does not make it."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def rules_from(calls: list[Call]) -> Iterator[Rule]:
     on_cuda = [call for call in calls if call.where != "cpu"]
     refused = defaultdict(list)
     for call in on_cuda:
-        if call.error and is_refusal(call.error, call.cpu_runs) and not _ANOTHER_PATH.search(call.error):
+        if call.error and is_refusal(call.error, call.cpu_runs):
             refused[_template(call), call.where == "deterministic"].append(call)
     for (error, is_deterministic), group in sorted(refused.items()):
         accepted = [
@@ -90,6 +88,10 @@ def _covering(wanted: list[Call], others: list[Call]) -> Iterator[Rule]:
         for name in [name for name in when if name not in ("is_empty", "overload")]:
             fewer = {key: value for key, value in when.items() if key != name}
             when = when if _rivals(fewer, pending_facts, other_facts) else fewer
+        # An accepted mode may have an empty operand of its own, and must not be told apart by that alone.
+        mode = pending_facts[0].get("mode")
+        if any(each.get("mode") != mode for each in other_facts):
+            when["mode"] = mode
         covered = [call for call in pending if _holds(when, call.facts)]
         pending = [call for call in pending if call not in covered]
         yield {

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from conformance.refusals.extra_samples import EXTRA
 from torchstray.selfcheck.outcomes import describe_error
 from torchstray.selfcheck.refusal_probes import deterministic
 from torchstray.selfcheck.trials import tensors_of
@@ -66,7 +67,7 @@ class Sample:
 def operations() -> dict[str, Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {op.full_name: op for op in op_db if op.name not in _UNSAFE}
+    return {op.full_name: op for op in op_db if op.name not in _UNSAFE} | {op.name: op for op in EXTRA}
 
 
 def samples_of(op: Any, dtypes: str, most: int) -> Iterator[Sample]:

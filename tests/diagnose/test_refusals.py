@@ -16,6 +16,14 @@ FAULTS = {
     "inverse of 16 bits": """
         inverse = torch.linalg.inv(torch.eye(2, device="cuda").half())  # error: unsupported-dtype
     """,
+    "eigenvalues in 16 bits": """
+        x = ones(2, 2).bfloat16()
+        values = torch.linalg.eigvalsh(x)  # error: unsupported-dtype
+    """,
+    "sparse product in 16 bits": """
+        links, x = torch.eye(2).half().to_sparse().cuda(), ones().half()
+        y = torch.sparse.mm(links, x)  # error: unsupported-dtype
+    """,
     "16-bit input of a float32 norm": """
         norm, x = nn.LayerNorm(4).cuda(), ones().bfloat16()
         y = norm(x)  # error: unsupported-dtype

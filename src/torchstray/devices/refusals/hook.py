@@ -35,6 +35,8 @@ _MOST_SIGNATURES = 10_000
 _NO_CPU_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'")
 _NO_KERNEL_ANYWHERE = re.compile(r"Low precision dtypes not supported|must be either float or double dtype")
 """What composite operators say of 16-bit operands, on every device."""
+_FACTORISES = re.compile(r"linalg|cholesky|triangular_solve|geqrf|ormqr")
+"""No device's library factorises a matrix in 16 bits, so the CPU's error stands for the device's."""
 _WARN_ONLY = (
     "{} does not have a deterministic implementation, but you set "
     "'torch.use_deterministic_algorithms(True, warn_only=True)'."
@@ -180,6 +182,9 @@ class RefusalHook(OperatorHook):
             return call.inputs[0].dtype in SIXTEEN_BIT
         if not (found := _NO_CPU_KERNEL.search(str(error))):
             return False
+        if _FACTORISES.search(family_of(call.operator)):
+            self._refuse(call, error, Cause.DTYPE)
+            return True
         self._machine.add_caveat(
             f"The CPU has no `{family_of(call.operator)}` for {found[1]}, so it was computed in float32. "
             "Whether the device has one was not checked."
