@@ -221,7 +221,8 @@ def test_a_lazy_layer_stays_lazy():
 def test_unusual_modules_are_audited_or_named_as_skipped(build, caveat):
     assert audit(build()).findings == ()
     report = audit(build(), (X,))
-    assert report.findings == ()
+    refused = ["unsupported-operation"] if caveat == "quantized" else []  # CUDA has no kernel for it.
+    assert [finding.rule for finding in report.findings] == refused
     assert caveat in " ".join(report.caveats)
 
 

@@ -16,11 +16,11 @@ from torchstray.auditing.forward_checks import Evidence, grade, new_weights, out
 from torchstray.auditing.optimizers import held_by, initial_weights, judge_weights
 from torchstray.auditing.request import Request
 from torchstray.auditing.usage import Usage
-from torchstray.compat.frames import hide_our_frames
+from torchstray.compat.frames import current_stack, hide_our_frames
 from torchstray.compat.hooks import hooks_registered_anew
 from torchstray.compat.storage import disable_torch_function, memory_of, version_of
 from torchstray.devices.errors import NotSimulatedError
-from torchstray.devices.events import Mismatch, Observer
+from torchstray.devices.events import Mismatch, Observer, RefusedCall
 from torchstray.devices.simulation import Simulation, active
 from torchstray.diagnose.diagnosis import Diagnosis
 from torchstray.diagnose.dispatch import Dispatcher
@@ -92,8 +92,14 @@ class _TrialRun(Observer):
         if self._is_judging and not ours:
             self._diagnosis.blame.on_mismatch(mismatch)
 
+    def on_refused_call(self, refused: RefusedCall) -> None:
+        """The backward pass of a model in eval mode is ours alone."""
+        if self._is_judging and (self._request.model.training or not refused.in_backward):
+            self._diagnosis.refusal_blame.on_refused_call(refused)
+
     def perform(self, call_first: bool) -> None:
         request = self._request
+        self._diagnosis.refusal_blame.outer_frames = len(current_stack())
         with self._staged():
             if call_first:
                 with self._failure_explained("fails on the CPU too"):

@@ -29,7 +29,8 @@ class Diagnosis:
         self.moves = MoveWatch(self.provenance_tracker)
         self.blame = Blame(self.live_objects, self.moves, self.finding_set)
         self.dispatcher = Dispatcher(self.provenance_tracker, self.blame, self.live_objects, self.moves)
-        self.dispatcher.add(RefusalBlame(self.finding_set))
+        self.refusal_blame = RefusalBlame(self.finding_set)
+        self.dispatcher.add(self.refusal_blame)
         self.observers: list[Observer] = [self.dispatcher]
         self.installed = self.dispatcher.installed
 

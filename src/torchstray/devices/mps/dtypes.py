@@ -65,11 +65,11 @@ def _check(machine: Machine, call: ProgramCall, result: Any) -> None:
     if not made or made[0].is_meta:
         return
     operands = tensors_in((*call.args, *call.kwargs.values()))
-    # A move is given its result before that has a device, and a tensor on the CPU has been given its own.
+    # The result of a move is among its operands too.
     earlier = (
         each for each in operands if each.dtype in _DOUBLES and (each is not made[0] or each is operands[0])
     )
-    if not any(place_of(each) is not CPU for each in earlier):
+    if not any(machine.is_accelerator(machine.locate(each)) for each in earlier):
         machine.refuse_call(
             RefusedCall(TypeError(_NO_FLOAT64), Cause.FLOAT64, name_of(call.func), made, call.device)
         )

@@ -1,6 +1,7 @@
 """From a call that the device refuses, with all its operands on it, to the line that has to change."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from torchstray.compat.frames import current_stack
 from torchstray.devices.events import Cause, Observer, RefusedCall
@@ -36,12 +37,16 @@ class RefusalBlame(Observer):
     """Records the cause of each refused call, and adds it to the device's error as a note."""
 
     def __init__(self, finding_set: FindingSet) -> None:
+        self.outer_frames = 0
+        """How many frames at the base of the stack are not the program's, as those that call `audit`."""
         self._finding_set = finding_set
         self._notes: dict[Hashable, str] = {}
         self._has_float64 = False
 
     def on_refused_call(self, refused: RefusedCall) -> None:
-        context = RefusalContext(refused, current_stack())
+        inner = slice(-self.outer_frames or None)
+        refused = replace(refused, forward=refused.forward and refused.forward[inner])
+        context = RefusalContext(refused, current_stack()[inner])
         if context.is_expected:
             raise refused.error
         if refused.cause is Cause.FLOAT64:

@@ -22,6 +22,8 @@ from torchstray.diagnose.findings import finding_at, first_line
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule, remedies
 
+_ONE_RESULT = ("loss", "pool2d", "pool3d", "vals", "valsh", "norm", "rank", "cond")
+"""How the names of functions end that give one of their operator's several results."""
 _NOT_TENSORS = frozenset({"size", "shape", "dim", "ndim", "numel", "item", "dtype", "device", "tolist"})
 
 
@@ -93,7 +95,7 @@ class RefusalContext:
         statement = statement_at(self.location)
         is_unpacked = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Tuple)
         name = remedies.called_name(self.node) if isinstance(self.node, ast.Call) else ""
-        return not is_unpacked and (not self.is_direct or name.endswith(("loss", "pool2d", "pool3d")))
+        return not is_unpacked and (not self.is_direct or name.endswith(_ONE_RESULT))
 
     @property
     def backend(self) -> str:
