@@ -16,6 +16,7 @@ from torchstray.report.choices import SettingError, choose_rule
 from torchstray.report.finding import Severity
 from torchstray.report.publishing import Reporting as Reporting
 from torchstray.report.settings import FAIL_LEVELS, Format, Settings, load_settings
+from torchstray.report.statuses import UNUSABLE
 from torchstray.report.terminal import StandardStream
 from torchstray.rules import Rule
 
@@ -25,7 +26,7 @@ Command = Callable[..., Any]
 class UnusableInput(click.ClickException):
     """Ends with status 2, like a usage error, but without the usage, which would not help."""
 
-    exit_code = 2
+    exit_code = UNUSABLE
 
 
 @dataclass(frozen=True)

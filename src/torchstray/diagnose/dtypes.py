@@ -18,6 +18,7 @@ from torchstray.analysis.strays import stray_around
 from torchstray.analysis.tracing import lines_behind, scope_at
 from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Failure
+from torchstray.devices.refusals.widening import SIXTEEN_BIT
 from torchstray.diagnose.findings import finding_at, finding_for, first_line
 from torchstray.diagnose.operands import converted_at_use
 from torchstray.diagnose.watches.live_objects import LiveObjects
@@ -28,14 +29,13 @@ from torchstray.state.reference import Reference, ReferenceKind
 from torchstray.state.tags import device_of, site_of
 
 _CLASH = re.compile(r"dtype|scalar type|Input type|same type|types? .*match", re.IGNORECASE)
-_16_BITS = (torch.float16, torch.bfloat16)
 _WIDENING = ("float", "double")
 
 
 def blame_dtype(failure: Failure, stack: list[FrameType], live_objects: LiveObjects) -> Finding | None:
     """None unless the call failed over 16-bit and wider operands. Other clashes fail on the CPU too."""
     operands = [t for t in failure.operands if t.is_floating_point() and device_of(t).type != "cpu"]
-    narrow = next((each.dtype for each in operands if each.dtype in _16_BITS), None)
+    narrow = next((each.dtype for each in operands if each.dtype in SIXTEEN_BIT), None)
     if narrow is None or len({each.dtype for each in operands}) < 2 or not _CLASH.search(str(failure.error)):
         return None
     evidence = {"used_at": user_location(stack), "raises": first_line(failure.error)}
@@ -183,8 +183,10 @@ def _not_autocast(operands: list[Tensor], stack: list[FrameType], evidence: dict
             odd = [
                 each for each in arguments if is_a(t := scope.value(each), Tensor) and t.is_floating_point()
             ]
-            node = next((each for each in odd if scope.value(each).dtype in _16_BITS), arguments[-1])
-            wide = next(each.dtype for each in operands if each.dtype not in _16_BITS or each.dtype != first)
+            node = next((each for each in odd if scope.value(each).dtype in SIXTEEN_BIT), arguments[-1])
+            wide = next(
+                each.dtype for each in operands if each.dtype not in SIXTEEN_BIT or each.dtype != first
+            )
             receiver, _, method = ast.unparse(function).rpartition(".")
             dtype = f"{receiver}.dtype" if method.endswith("_") else str(wide)
             remedy = remedies.edited(statement, node, remedies.then(node, f"to({dtype})"))

@@ -1,16 +1,14 @@
 """What the processes of a launch tell the one that launched them. Each entry is written as it happens."""
 
 import io
-import os
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from os import close, write
-from os import open as open_descriptor
 from pathlib import Path
 from typing import TypeVar
 
+from torchstray.compat.logs import append_to_log
 from torchstray.report.finding import Location
 from torchstray.report.report import Report
 
@@ -90,13 +88,7 @@ class Journal:
         self._written: set[object] = set()
 
     def add(self, entry: object) -> None:
-        """The file is opened each time, since the program may close any descriptor."""
-        with suppress(OSError):  # The dry run may be over.
-            descriptor = open_descriptor(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-            try:
-                write(descriptor, pickle.dumps(entry))
-            finally:
-                close(descriptor)
+        append_to_log(self._path, pickle.dumps(entry))
 
     def add_once(self, entry: object) -> None:
         if entry not in self._written:

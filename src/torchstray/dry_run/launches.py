@@ -10,13 +10,14 @@ from pathlib import Path
 from torchstray.dry_run import retries
 from torchstray.dry_run.job import Job, Plan, UnusableJobError
 from torchstray.dry_run.journal import Reached
-from torchstray.dry_run.launching import UNUSABLE, Launch, launch
+from torchstray.dry_run.launching import Launch, launch
 from torchstray.dry_run.merging import merged
 from torchstray.dry_run.ranks import with_other_rank
 from torchstray.dry_run.resuming import has_resumed, is_refusal_to_overwrite, place_to_resume_from
 from torchstray.overlay import Overlay, OverlayError, scratch_overlay
 from torchstray.report.report import Report
 from torchstray.report.sources import Sources
+from torchstray.report.statuses import UNUSABLE
 from torchstray.report.wording import printable
 
 _MOST_ATTEMPTS = 6

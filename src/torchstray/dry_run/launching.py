@@ -16,8 +16,8 @@ from torchstray.dry_run.journal import Cut, Ended, Failure, Forced, Journal, Rea
 from torchstray.dry_run.ranks import as_rank
 from torchstray.overlay import Overlay
 from torchstray.report.report import Report
+from torchstray.report.statuses import UNUSABLE
 
-UNUSABLE = 2
 # With `-m`, a file in the working directory could stand in for a module that torch imports.
 _START = (
     "import sys; sys.path[0] = sys.argv[1]; from torchstray.dry_run.launch import main; main(sys.argv[2])"

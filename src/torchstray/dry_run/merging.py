@@ -1,6 +1,5 @@
 """Makes one report of a dry run's launches."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,11 +7,11 @@ from pathlib import Path
 from torchstray.dry_run.journal import Cut, Reached
 from torchstray.dry_run.launching import Launch
 from torchstray.overlay import Change
+from torchstray.report.cells import in_cell
 from torchstray.report.dry_run import CutLoop, DryRun, EarlyBranch, FileChange
-from torchstray.report.finding import Finding, Location
+from torchstray.report.finding import Finding
 from torchstray.report.report import Block, Report
 
-_CELL = re.compile(r"(.*\.ipynb):cell (\d+)", re.IGNORECASE)
 _MADE_UP = "Heavy arithmetic was skipped, so the losses and metrics that the job printed mean nothing."
 _WEIGHTS = (".safetensors", ".ckpt", ".distcp")
 
@@ -28,7 +27,7 @@ def merged(
     launches = [first, *([second] if second else [])]
     reports = [each.report for each in launches]
     branches = {
-        EarlyBranch(_in_cell(each.location), each.title): None for one in launches for each in one.forced
+        EarlyBranch(in_cell(each.location), each.title): None for one in launches for each in one.forced
     }
     summary = DryRun(
         trained=Reached.TRAINING in first.reached,
@@ -90,12 +89,7 @@ def _cut_loops(cuts: Sequence[Cut]) -> tuple[CutLoop, ...]:
         (cut.location, cut.title): cut
         for cut in sorted(cuts, key=lambda cut: (cut.total or 0, cut.ran, cut.is_over))
     }
-    loops = (CutLoop(_in_cell(cut.location), cut.title, cut.ran, cut.total) for cut in longest.values())
+    loops = (CutLoop(in_cell(cut.location), cut.title, cut.ran, cut.total) for cut in longest.values())
     return tuple(
         sorted(loops, key=lambda each: (each.location.file, each.location.cell or 0, each.location.line))
     )
-
-
-def _in_cell(location: Location) -> Location:
-    match = _CELL.fullmatch(location.file)
-    return Location(match[1], location.line, int(match[2])) if match else location

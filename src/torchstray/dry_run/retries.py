@@ -9,6 +9,7 @@ from torchstray.dry_run.journal import Cut, Failure, Forced
 from torchstray.dry_run.launching import Launch
 from torchstray.report.finding import Location
 from torchstray.report.sources import Sources
+from torchstray.report.wording import first_few
 
 _MOST_NAMED = 3
 _NEAR = 15
@@ -133,8 +134,7 @@ def _unforced(plan: Plan, forced: Sequence[Forced]) -> Plan:
 def _loops(cuts: Sequence[Cut], sources: Sources) -> str:
     """The latest first, as the likeliest cause."""
     places = list(dict.fromkeys(_place(cut.location, sources) for cut in reversed(cuts)))
-    more = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
-    return f"the loop{'s' * (len(places) > 1)} at {', '.join(places[:_MOST_NAMED])}{more}"
+    return f"the loop{'s' * (len(places) > 1)} at {first_few(places, _MOST_NAMED)}"
 
 
 def _place(location: Location, sources: Sources) -> str:

@@ -26,6 +26,7 @@ from torchstray.compat.storage import disable_torch_function
 from torchstray.devices import machine as machines
 from torchstray.diagnose.containment import contained
 from torchstray.fixing.facts import Fact, Observation, Observations, Position, ValueKind, position_in
+from torchstray.report.cells import in_cell
 from torchstray.report.finding import Location
 from torchstray.state.contents import Layout
 from torchstray.state.tags import device_of
@@ -116,9 +117,8 @@ class Probes:
 
 
 def _place(file: str, line: int) -> Location:
-    """A notebook's cell is compiled under the name `tour.ipynb:cell 3`."""
-    path, _, cell = file.partition(".ipynb:cell ")
-    return Location(os.path.realpath(f"{path}.ipynb" if cell else file), line, int(cell) if cell else None)
+    place = in_cell(Location(file, line))
+    return Location(os.path.realpath(place.file), line, place.cell)
 
 
 def _blocks(tree: ast.Module) -> Iterator[list[ast.stmt]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torchstray.compat.frames import is_internal
+from torchstray.report.wording import first_few
 
 _MOST_NAMED = 8
 
@@ -21,9 +22,7 @@ def warn(message: str) -> None:
 
 
 def listed(paths: Iterable[str]) -> str:
-    names = [f"`{path}`" for path in dict.fromkeys(paths)]
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return first_few([f"`{path}`" for path in dict.fromkeys(paths)], _MOST_NAMED)
 
 
 def explain(error: BaseException, sentence: str) -> None:

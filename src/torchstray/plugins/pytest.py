@@ -11,19 +11,19 @@ import pytest
 from torchstray.device_names import BACKENDS, NATIVE
 from torchstray.plugins.gaps import KnownGap, caught_limits_raised, limit_behind
 from torchstray.plugins.switch import Setting, Switch
+from torchstray.report.statuses import UNUSABLE
 
 if TYPE_CHECKING:
     import torch
 
 _DEVICES = (*BACKENDS, NATIVE)
-_DEVICE_HELP = "Run every test on a simulated cuda or xla device. native only explains real device errors."
+_DEVICE_HELP = "Run every test on a simulated device. native only explains real device errors."
 _GPUS_HELP = "How many devices to simulate. The default is 1."
 _ACTIONS = ("skip", "fail")
 _ACTION_HELP = "What to do with a test that needs what cannot be simulated. The default is skip."
 _GAPS_HELP = "Tests that are known to fail in a simulation, one a line: `ID-OR-PATTERN # reason`."
 _NOT_SIMULATED = "torchstray_not_simulated"
 """A property of a test, in its reports and in JUnit XML. Its value is the reason."""
-_OUR_FAULT = 2
 _KNOWN_GAP = "known gap of the simulator: "
 
 _SWITCH = pytest.StashKey[Switch]()
@@ -174,7 +174,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         from torchstray.report.report import Report
 
         if Report(caveats=tuple(caveats)).faults:
-            session.exitstatus = _OUR_FAULT
+            session.exitstatus = UNUSABLE
 
 
 @pytest.hookimpl(optionalhook=True)

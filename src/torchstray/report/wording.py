@@ -1,6 +1,7 @@
 """The sentences that several formats share."""
 
 import re
+from collections.abc import Sequence
 
 from torchstray.report.finding import Finding, FixSafety, Severity
 from torchstray.report.report import Report
@@ -31,6 +32,11 @@ def printable_lines(text: str) -> list[str]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    """`a, b, c and 2 more`."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def counts(report: Report) -> dict[Severity, int]:

@@ -7,19 +7,17 @@ the blocks that it compiled, and each probe when it first runs. So a child that 
 import ast
 import json
 import operator
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from os import close, write
-from os import open as open_descriptor
 from pathlib import Path
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
 from torchstray.analysis.stack import is_installed
+from torchstray.compat.logs import append_to_log
 from torchstray.diagnose.containment import contained
 from torchstray.report.finding import Location
 from torchstray.report.report import Block
@@ -66,13 +64,7 @@ class _Log:
             self.add("ran", [key])
 
     def add(self, kind: str, items: list[Any]) -> None:
-        """The file is opened each time, since the program may close any descriptor."""
-        with suppress(OSError):  # The run may be over.
-            descriptor = open_descriptor(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-            try:
-                write(descriptor, f"{json.dumps([kind, items])}\n".encode())
-            finally:
-                close(descriptor)
+        append_to_log(self._path, f"{json.dumps([kind, items])}\n".encode())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A function that is pickled by value gets a probe that does nothing, and needs no torchstray."""

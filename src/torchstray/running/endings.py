@@ -1,6 +1,5 @@
 """The ways in which a program can end, each handled as Python handles it."""
 
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,10 +11,9 @@ from torchstray.compat.frames import hide_our_frames
 from torchstray.compat.patching import Patch, patched
 from torchstray.devices.errors import NotSimulatedError
 from torchstray.diagnose.findings import first_line, format_location
+from torchstray.report.statuses import INTERRUPTED, UNUSABLE
 from torchstray.running.child_results import ChildResult
 
-INTERRUPTED = 128 + signal.SIGINT
-UNUSABLE = 2
 _REPORTED = "_torchstray_reported"
 _NO_RANK = "environment variable RANK expected"
 _LAUNCHER = "It expects torchrun: put `-m torch.distributed.run` before the script's name."

@@ -20,8 +20,10 @@ from torchstray.compat.patching import Patch, patched
 from torchstray.compat.rewriting import compile_source
 from torchstray.lint.files.notebook import Notebook
 from torchstray.lint.files.source import UnusableFileError
-from torchstray.report.finding import Finding, Location
+from torchstray.report.cells import cell_file, in_cell
+from torchstray.report.finding import Finding
 from torchstray.report.report import Report
+from torchstray.report.wording import first_few
 from torchstray.running.program import Program, UnusableProgramError
 
 _MOST_NAMED = 5
@@ -32,7 +34,7 @@ class _Cell:
     number: int
     """Among the cells of every type, from 1."""
     file: str
-    """The name under which it is compiled. It reads as a report would name the cell."""
+    """The name under which it is compiled."""
     lines: list[str]
     skipped: list[int]
     """The lines where a magic or a shell command starts."""
@@ -69,27 +71,17 @@ class NotebookProgram(Program):
 
     def in_cells(self, report: Report) -> Report:
         """`report` with its places as cells of the notebook, and with what was skipped."""
-        findings = tuple(map(self._in_cell, report.findings))
+        findings = tuple(map(_finding_in_cell, report.findings))
         caveats = (*self._caveats(), *report.caveats)
-        profile = report.profile and report.profile.relocated(self._locate)
-        not_run = tuple(replace(block, start=self._locate(block.start)) for block in report.not_run)
+        profile = report.profile and report.profile.relocated(in_cell)
+        not_run = tuple(replace(block, start=in_cell(block.start)) for block in report.not_run)
         return replace(report, findings=findings, caveats=caveats, profile=profile, not_run=not_run)
-
-    def _in_cell(self, finding: Finding) -> Finding:
-        finding = replace(finding, used_at=finding.used_at and self._locate(finding.used_at))
-        place = finding.location and self._locate(finding.location)
-        return replace(finding, file=place.file, cell=place.cell) if place else finding
-
-    def _locate(self, location: Location) -> Location:
-        cells = (cell for cell in self._cells if cell.file == location.file)
-        return next((Location(self._path, location.line, cell.number) for cell in cells), location)
 
     def _caveats(self) -> Iterator[str]:
         places = [f"cell {cell.number}:{line}" for cell in self._cells for line in cell.skipped]
         if places:
-            rest = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
             kind = "magics or shell commands" if len(places) > 1 else "magic or shell command"
-            yield f"Skipped {len(places)} {kind}, at {', '.join(places[:_MOST_NAMED])}{rest}."
+            yield f"Skipped {len(places)} {kind}, at {first_few(places, _MOST_NAMED)}."
 
     @cached_property
     def _path(self) -> str:
@@ -108,12 +100,18 @@ class NotebookProgram(Program):
         return [
             _Cell(
                 cell.index + 1,
-                f"{self._path}:cell {cell.index + 1}",
+                cell_file(self._path, cell.index + 1),
                 [line.rstrip("\r\n") + "\n" for line in cell.python.lines],
                 cell.python.skipped,
             )
             for cell in notebook.cells
         ]
+
+
+def _finding_in_cell(finding: Finding) -> Finding:
+    finding = replace(finding, used_at=finding.used_at and in_cell(finding.used_at))
+    place = finding.location and in_cell(finding.location)
+    return replace(finding, file=place.file, cell=place.cell) if place else finding
 
 
 def _surroundings() -> Iterator[Patch]:

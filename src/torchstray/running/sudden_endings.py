@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from torchstray.compat.patching import Patch, patched
-from torchstray.running.endings import INTERRUPTED, UNUSABLE, Ending
+from torchstray.report.statuses import INTERRUPTED, UNUSABLE
+from torchstray.running.endings import Ending
 from torchstray.running.open_files import close_files, flush_files, other_threads_held, wait_forever
 from torchstray.running.process_tree import descendants, end_processes
 

@@ -54,7 +54,12 @@ def device_of(tensor: Tensor) -> torch.device:
 def site_of(tensor: Tensor) -> Location | None:
     """The line outside torch and torchstray that made the tensor's storage, if a simulation saw it made."""
     site = instruction_of(tensor)
-    return None if site is None else Location(site[0].co_filename, line_of(site))
+    return None if site is None else location_at(site)
+
+
+def location_at(site: Site) -> Location:
+    """The line of an instruction."""
+    return Location(site[0].co_filename, line_of(site))
 
 
 def instruction_of(tensor: Tensor) -> Site | None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchstray.compat.backing import dense_storage
-from torchstray.compat.frames import Site, caller_site, line_of
+from torchstray.compat.frames import Site, caller_site
 from torchstray.compat.kernels import unseen_by_dispatch_modes
 from torchstray.compat.storage import below_autograd, disable_torch_function
 from torchstray.devices.hollow.special_cases import MOST_MADE_UP
@@ -14,6 +14,7 @@ from torchstray.devices.hollow.stand_ins import readable
 from torchstray.devices.interception import intercept
 from torchstray.devices.machine import Machine
 from torchstray.report.finding import Location
+from torchstray.state.tags import location_at
 from torchstray.state.values import Hollow, values_in
 
 # They read memory without any operator.
@@ -33,7 +34,7 @@ class StandInReads:
 
     def locations(self) -> list[Location]:
         """The latest read is last."""
-        return [Location(site[0].co_filename, line_of(site)) for site in list(self._sites)]
+        return [location_at(site) for site in list(self._sites)]
 
 
 def intercept_reads(machine: Machine) -> None:

@@ -7,7 +7,6 @@ from operator import attrgetter
 
 import torch
 
-from torchstray.compat.frames import line_of
 from torchstray.devices.cuda.memory.gpu import GpuMemory
 from torchstray.devices.cuda.memory.history import Allocation
 from torchstray.diagnose.findings import finding_at, format_location
@@ -19,6 +18,7 @@ from torchstray.report.memory_wording import holders
 from torchstray.report.quantities import size
 from torchstray.report.wording import counted
 from torchstray.rules import Rule
+from torchstray.state.tags import location_at
 
 _MOST_LINES = 3
 _LEAST_SHARE = 0.05
@@ -83,7 +83,7 @@ def _what_holds_it(summary: DeviceMemory, allocations: Sequence[Allocation]) -> 
     by_line: Counter[Location] = Counter()
     for each in allocations:
         if each.kind is MemoryKind.ACTIVATIONS and each.site is not None:
-            by_line[Location(each.site[0].co_filename, line_of(each.site))] += each.size
+            by_line[location_at(each.site)] += each.size
     lines = [
         f"{format_location(line)} ({size(total)})"
         for line, total in by_line.most_common(_MOST_LINES)

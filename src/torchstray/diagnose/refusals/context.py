@@ -15,20 +15,17 @@ from torchstray.analysis.source import calls_to, enclosing, is_probe, statement_
 from torchstray.analysis.spelling import device_code
 from torchstray.analysis.stack import frames, is_installed
 from torchstray.analysis.tracing import scope_at
-from torchstray.compat.frames import Site, Stack, is_internal, line_of
+from torchstray.compat.frames import Stack, is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.devices.events import RefusedCall
 from torchstray.diagnose.findings import finding_at, first_line
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule, remedies
+from torchstray.state.tags import location_at
 
 _ONE_RESULT = ("loss", "pool2d", "pool3d", "vals", "valsh", "norm", "rank", "cond")
 """How the names of functions end that give one of their operator's several results."""
 _NOT_TENSORS = frozenset({"size", "shape", "dim", "ndim", "numel", "item", "dtype", "device", "tolist"})
-
-
-def location_at(site: Site) -> Location:
-    return Location(site[0].co_filename, line_of(site))
 
 
 def _users_depth(stack: Stack) -> int | None:

@@ -6,10 +6,11 @@ from torchstray.analysis.scopes import node_at
 from torchstray.analysis.stack import is_installed
 from torchstray.compat.modules import CALL_CODE
 from torchstray.diagnose.findings import format_location
-from torchstray.diagnose.refusals.context import RefusalContext, location_at
+from torchstray.diagnose.refusals.context import RefusalContext
 from torchstray.diagnose.refusals.kernels import MATH_KERNEL
 from torchstray.report.finding import Finding
 from torchstray.rules import Rule
+from torchstray.state.tags import location_at
 
 _WITHOUT_CUDNN = "torch.backends.cudnn.flags(enabled=False)"
 _REPEATABLE = {

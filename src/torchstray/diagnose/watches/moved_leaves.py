@@ -8,11 +8,12 @@ from torch import Tensor
 from torchstray.analysis.scopes import node_at
 from torchstray.analysis.source import statement_at
 from torchstray.analysis.stack import is_installed, location_of
-from torchstray.compat.frames import Site, caller_site, frame_beyond_ours, line_of
+from torchstray.compat.frames import Site, caller_site, frame_beyond_ours
 from torchstray.devices.events import Observer, Transfer
 from torchstray.diagnose.findings import FindingSet, finding_at
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule, remedies
+from torchstray.state.tags import location_at
 
 _MOVE = "torchstray.moved_leaf"
 """In the metadata of the copy's `grad_fn`: the instruction that moved it."""
@@ -44,7 +45,7 @@ def _metadata(node: Any) -> dict[str, Any]:
 
 
 def _moved_leaf(move: Site, read: Location) -> Finding | None:
-    at = Location(move[0].co_filename, line_of(move))
+    at = location_at(move)
     statement, call = statement_at(at), node_at(*move)
     name = ast.unparse(statement.targets[0]) if isinstance(statement, ast.Assign) else None
     if name and name.startswith("self.") and "Parameter" in ast.unparse(statement or ast.Pass()):

@@ -24,7 +24,7 @@ from torchstray.analysis.source import (
     statement_at,
 )
 from torchstray.analysis.stack import Phase, current_phase, is_installed, location_of
-from torchstray.compat.frames import Site, line_of
+from torchstray.compat.frames import Site
 from torchstray.compat.modules import own_buffers
 from torchstray.compat.patching import patched
 from torchstray.compat.replicas import attribute_patches
@@ -35,6 +35,7 @@ from torchstray.report.finding import Finding, Location, Severity
 from torchstray.rules import Rule
 from torchstray.rules.names import TENSOR_MOVES
 from torchstray.rules.remedies import called_name
+from torchstray.state.tags import location_at
 
 _METADATA = frozenset({"device", "dtype", "shape", "size", "ndim", "dim"})
 
@@ -141,7 +142,7 @@ def _accumulates(node: ast.AST, name: str) -> bool:
 
 def _uses_value(read: Site) -> bool:
     """False if the attribute is only tested or measured, as a cache is."""
-    node, statement = node_at(*read), statement_at(Location(read[0].co_filename, line_of(read)))
+    node, statement = node_at(*read), statement_at(location_at(read))
     if node is None or statement is None or isinstance(statement, ast.If | ast.Assert):
         return False
     return not any(

@@ -96,9 +96,6 @@ TENSOR_ATTRIBUTES = _words("T mT H mH data real imag")
 DISTRIBUTION_TENSORS = _words("mean stddev variance loc scale probs logits mode base_dist covariance_matrix")
 
 WIDE_DTYPES = _words("float64 double complex64 complex128 cfloat cdouble")
-DTYPES = WIDE_DTYPES | _words(
-    "float float32 float16 half bfloat16 long int int8 int16 int32 int64 uint8 bool short"
-)
 COMPLEX_RESULTS = _words("polar complex view_as_complex fft rfft fft2 rfft2 fftn rfftn")
 
 LAYER_CONTAINERS = _words("Sequential ModuleList ModuleDict DataParallel DistributedDataParallel")
