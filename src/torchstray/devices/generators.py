@@ -107,7 +107,7 @@ class DefaultGenerator(GpuGenerator):
         return self.manual_seed(Generator().seed()).initial_seed()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.clone_state().__reduce__()  # type: ignore[return-value]
+        return self.clone_state().__reduce__()
 
     def _whole_state(self) -> Tensor:
         return self._in_use().get_state()

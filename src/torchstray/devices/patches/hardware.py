@@ -39,8 +39,10 @@ class _Missed(list[str]):
 
 
 def patches() -> Iterator[Patch]:
-    refusals = {name: not_simulated(f"torch._C.{name}, which needs a driver") for name in driver_bindings()}
-    yield from replace_functions((BINDINGS,), refusals | _NO_ACCELERATOR, _REASON)
+    refusals: dict[str, Function] = {
+        name: not_simulated(f"torch._C.{name}, which needs a driver") for name in driver_bindings()
+    }
+    yield from replace_functions((BINDINGS,), {**refusals, **_NO_ACCELERATOR}, _REASON)
     for kind, modules in _MODULES.items():
         absent: dict[str, Function] = {
             "is_available": partial(_is_available, kind),

@@ -83,7 +83,7 @@ class Comparison:
         if self.is_early_exit and not all(loop.is_at_last_stop for loop in loops):
             return None
         if self._has_run_out_of_patience(loops):
-            answer = self._with(0, operands[1] + (self.site.operator in _ORDERINGS))
+            answer = self._with(0, self._operands[1] + (self.site.operator in _ORDERINGS))
         elif self.site.operator not in _ORDERINGS and self._was_passed(before, loops):
             answer = self.site.operator not in _NEGATED
         else:
