@@ -19,6 +19,7 @@ def test_peaks_agree_within_the_error_of_the_model(allocated, reserved, grade):
         (CRASHED, CRASHED, Grade.NOT_COMPARED),
         ("ok", OUT_OF_TIME, Grade.NOT_COMPARED),
         ("ok", CRASHED, Grade.FALSE_ALARM),
+        ("RuntimeError: two devices", CRASHED, Grade.MISSED),
     ],
 )
 def test_only_what_both_sides_ran_can_agree(real, simulated, grade):

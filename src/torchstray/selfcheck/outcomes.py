@@ -50,7 +50,8 @@ class Comparison:
         if self.real == self.simulated:
             return Grade.SAME
         if not is_ok(self.real):
-            return Grade.MISSED if is_ok(self.simulated) else Grade.OTHER_WORDS
+            is_refused = not is_ok(self.simulated) and self.simulated != CRASHED
+            return Grade.OTHER_WORDS if is_refused else Grade.MISSED
         if not is_ok(self.simulated):
             return Grade.FALSE_ALARM
         is_close = self.suite is Suite.MEMORY and _peaks_agree(self.real, self.simulated)

@@ -15,7 +15,7 @@ from torchstray.selfcheck.outcomes import Comparison, Grade, Suite, is_ok, is_un
 _VERSION = 1
 _HEADINGS = {
     Grade.FALSE_ALARM: "The simulator refuses what the real device runs",
-    Grade.MISSED: "The simulator runs what the real device refuses",
+    Grade.MISSED: "The simulator does not refuse what the real device refuses",
     Grade.OTHER_RESULT: "Both run it, with different results",
 }
 
