@@ -12,10 +12,13 @@ from torchstray.fixing.edits.names import read_in, targets_of
 from torchstray.fixing.edits.scope import device_code
 from torchstray.fixing.facts import Facts, ValueKind
 from torchstray.lint.fixes.rewrite import Rewrite, require
+from torchstray.lint.flow.torch_names import VIEWS
+from torchstray.lint.safety.torch_api import MAY_GIVE_THE_SAME_TENSOR
 from torchstray.lint.safety.verdict import Safe, Unsafe
 from torchstray.rules.names import UPLOADS
 
 _MOVABLE = (ValueKind.TENSOR, ValueKind.MODULE, ValueKind.MOVABLE)
+_MAY_SHARE_MEMORY = VIEWS | MAY_GIVE_THE_SAME_TENSOR | {"from_numpy"}
 _MOST_PLACES = 20
 _DEVICE_KEYWORDS = ("device", "map_location")
 
@@ -98,7 +101,9 @@ def move_value(fault: Fault, statement: Statement) -> Iterator[Candidate]:
         for value in values:
             append(rewrite, value, f"to({device})")
 
-    is_new = all(_is_new(value) or statement.is_always(value, ValueKind.MODULE) for value in values)
+    is_new = all(
+        _is_new(statement, value) or statement.is_always(value, ValueKind.MODULE) for value in values
+    )
     yield from candidate(
         statement, edit, SAFE if is_new else _safety_of_copy(statement, _stored_as(statement))
     )
@@ -141,11 +146,17 @@ def _is_trainable_tensor(facts: Facts) -> bool:
     return any(fact.kind is ValueKind.TENSOR and fact.is_trainable for fact in facts)
 
 
-def _is_new(node: ast.expr) -> bool:
-    shares_memory = ("from_numpy", "as_tensor", "view", "reshape", "detach", "t")
-    return isinstance(node, ast.BinOp) or (
-        isinstance(node, ast.Call) and getattr(node.func, "attr", None) not in shares_memory
-    )
+def _is_new(statement: Statement, node: ast.expr) -> bool:
+    """Whether nothing else can hold its memory. A function that is not torch's may give what it has kept."""
+    match node:
+        case ast.Call(ast.Attribute(tensor, method)) if statement.is_always(tensor, ValueKind.TENSOR):
+            may_share = method in _MAY_SHARE_MEMORY or method.endswith("_")
+            return not may_share or _is_new(statement, tensor)
+        case ast.Call(function):
+            package, _, name = ast.unparse(function).rpartition(".")
+            is_torch = package in ("torch", "F") or statement.is_always(function, ValueKind.FACTORY)
+            return is_torch and name not in _MAY_SHARE_MEMORY
+    return isinstance(node, ast.BinOp)
 
 
 def _stored_as(statement: Statement) -> list[str]:
