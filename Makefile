@@ -103,14 +103,16 @@ record-xla: $(XLA_VENV)/.tools
 
 # Other people's code: see docs/figures.md
 
-.PHONY: field field-check field-architectures libraries pretrained
+.PHONY: field field-check field-confirm field-architectures libraries pretrained
 
 FIELD_CHECK := .cache/field-check/libraries
 
-field: field-check field-architectures
+field: field-check field-confirm field-architectures
 
-field-check: $(FIELD_CHECK)/.ready
-	$(CUDA_VENV)/bin/python field/check.py
+field-check: $(VENV)/.product
+	$(BIN)/python field/check.py
+
+field-confirm: $(FIELD_CHECK)/.ready
 	HF_HUB_OFFLINE=1 PYTHONPATH=$(FIELD_CHECK) $(CUDA_VENV)/bin/python field/check_confirm.py
 
 field-architectures: $(CUDA_VENV)/.tools

@@ -1,6 +1,6 @@
 """Time `torchstray check` against a process that only parses the same files.
 
-    python benchmarks/check.py [FOLDER ...]    # by default timm and transformers, which `make field` unpacks
+    python benchmarks/check.py [FOLDER ...]    # by default timm and transformers, which `make bench` unpacks
 
 Both run as whole processes, in turns. Times are CPU seconds, the least of the rounds.
 """
@@ -54,5 +54,5 @@ def report(folder):
 if __name__ == "__main__":
     for folder in [*map(Path, sys.argv[1:])] or [TREES / "timm", TREES / "transformers"]:
         if not folder.is_dir():
-            sys.exit(f"There is no folder {folder}. `make field` unpacks the default ones.")
+            sys.exit(f"There is no folder {folder}. `make bench` unpacks the default ones.")
         report(folder)

@@ -1,4 +1,4 @@
-"""Show on the simulated GPU the bugs that `check` found in the field trial.
+"""Show on the simulated GPU the bugs that `check` found in three libraries.
 
 Each function uses a library as its documentation does. It must pass on the CPU and fail on the device.
 """

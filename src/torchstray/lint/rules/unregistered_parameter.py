@@ -1,6 +1,7 @@
 """A tensor that needs gradients, or a Parameter in a container."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
@@ -8,7 +9,7 @@ from torchstray.lint.fixes.buffers import require_own_name
 from torchstray.lint.fixes.rewrite import Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.fixes.wrapping import wrap_containers, wrap_item
 from torchstray.lint.flow.values import Container, Data, Grad, Instance, MemberKind, Value, is_none
-from torchstray.lint.harm import HARMLESS, LIKELY, PROVED, Harm
+from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext, attempt, blame
 from torchstray.lint.safety.verdict import Unsafe
 from torchstray.lint.strays import StaticStray, StrayKind
@@ -16,6 +17,8 @@ from torchstray.report.finding import Severity
 from torchstray.rules import Rule, wording
 from torchstray.rules.names import MOVES
 
+_LISTS_PARAMETERS = re.compile(r"(?:^|_)(?:param(?:eter)?s|alphas)$")
+"""A method such as `arch_parameters` hands its tensors to an optimizer of their own."""
 STARTS_TO_TRAIN = Unsafe("the tensor starts to train, and adds a key to `state_dict()`")
 
 
@@ -59,6 +62,8 @@ def harm_of_untrained(stray: StaticStray, context: RuleContext) -> Harm:
     """A tensor that is never trained is wrong wherever it is, so any use counts, even one that moves it."""
     slot = stray.slot
     site = next((use.site for use in slot.uses if use.value), None)
+    if any(map(_LISTS_PARAMETERS.search, slot.readers)):
+        return context.harm(stray).at_most(GUESSED).at(site)
     if any(data.storage and data.storage.optimized for data in stray.tensors):
         return context.harm(stray).at_most(LIKELY).at(site)
     if any(
