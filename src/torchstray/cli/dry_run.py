@@ -100,6 +100,7 @@ def dry_run(
         result = dry_running.dry_run(job)
     except dry_running.UnusableJobError as error:
         raise UnusableInput(str(error)) from None
+    click.echo(err=True)  # A progress bar may have left its line open.
     status = reporting.publish(replace(result.report, summary=result.report.summary + fixed))
     sys.exit(status or result.status)
 
