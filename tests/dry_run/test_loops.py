@@ -171,3 +171,14 @@ def test_a_compiled_model_warns_only_of_the_programs_own_global_hooks(shortened,
         seen.append(any("global hooks" in str(each.message) for each in given))
     """)
     assert result.seen == [has_own_hook]
+
+
+def test_a_loop_that_only_drains_a_generator_is_cut(shortened):
+    result = shortened("""
+        def denoised():
+            for time in list(range(1000))[::-1]:
+                yield time, infer()
+        for time, _ in denoised():
+            seen += [time]
+    """)
+    assert result.seen == [999, 998, 0]

@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 from pathlib import PurePath
+from types import GeneratorType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -47,6 +48,10 @@ class Runtime:
                 iterable.stop - _RESUMED_ITERATIONS * iterable.step, iterable.stop, iterable.step
             )
         return Iterations(context, loop_site, iterable, partial(self._end, site))
+
+    def over_generator(self, site: tuple[Any, ...], iterable: Any) -> Any:
+        """For a loop whose body calls nothing. A generator may do the work, as a diffusion sampler's does."""
+        return self.over(site, iterable) if type(iterable) is GeneratorType else iterable
 
     def repeat(self, site: tuple[Any, ...]) -> Any:
         """What a `while` loop iterates over."""

@@ -108,6 +108,8 @@ class _Rewriter(ast.NodeTransformer):
             node.iter = _call("passed_on", node.iter, self._header(node.iter))
         elif may_work:
             node.iter = _call("over", node.iter, site, self._header(node.iter))
+        else:
+            node.iter = _call("over_generator", node.iter, site, node.iter)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
