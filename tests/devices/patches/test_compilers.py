@@ -62,7 +62,9 @@ def test_torchscript_warns_and_answers_as_it_does_without_a_simulation(compiler)
         with warnings.catch_warnings(record=True, action="always") as given:
             examples = [torch.ones(2)] if compiler == "trace" else []
             module = getattr(torch.jit, compiler)(torch.nn.Tanh(), *examples)
-        own = {str(each.message) for each in given if f"`torch.jit.{compiler}`" in str(each.message)}
+            torch.jit.freeze(module.eval())
+        names = f"`torch.jit.{compiler}`", "`torch.jit.freeze`"
+        own = {str(each.message) for each in given if str(each.message).startswith(names)}
         return own, isinstance(module, torch.jit.ScriptModule), module.original_name
 
     expected = observe()

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -141,7 +142,11 @@ def _really_compile(compiler: Function, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _optimize(machine: Machine, original: Function, /, mod: Any, *args: Any, **kwargs: Any) -> Any:
-    return mod if hasattr(mod, _REALLY_COMPILE) else original(mod, *args, **kwargs)
+    if not hasattr(mod, _REALLY_COMPILE):
+        return original(mod, *args, **kwargs)
+    with suppress(RuntimeError):  # It gives its warnings, and then finds that nothing was compiled.
+        original(mod, *args, **kwargs)
+    return mod
 
 
 def _save(machine: Machine, original: Function, /, m: Any, *args: Any, **kwargs: Any) -> Any:
