@@ -5,7 +5,7 @@ import sys
 import click
 
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
-from torchstray.device_names import BACKENDS
+from torchstray.device_names import BACKENDS, DEFAULT_DEVICE
 
 
 @click.command()
@@ -19,7 +19,11 @@ from torchstray.device_names import BACKENDS
     "Or a function that returns them all, as NAME in the same file or as FILE_OR_MODULE:NAME.",
 )
 @click.option(
-    "--device", type=click.Choice([*BACKENDS]), default="cuda", show_default=True, help="Where to move."
+    "--device",
+    type=click.Choice([*BACKENDS]),
+    default=DEFAULT_DEVICE,
+    show_default=True,
+    help="Where to move.",
 )
 @click.option("--dtype", metavar="DTYPE", help="Also cast the model, for example to bfloat16.")
 @reporting_options()
@@ -29,7 +33,7 @@ def audit(
     """Say what a move would do to one model.
 
     NAME is a model, or a class or function that builds one from no arguments. With --input, the move, a call
-    and a backward pass are rehearsed on a simulated device, and each stray is graded by what happened.
+    and a backward pass are tried on a simulated device, and each stray is graded by what happened.
     """
     from torchstray.auditing.targets import UnusableTargetError, audit_target
 

@@ -6,7 +6,15 @@ from typing import Any, TypeVar
 
 import click
 
-from torchstray.device_names import DEFAULT_GPU_MODEL, GPU_MODELS, MOST_GPUS, gpu_model_named
+from torchstray.device_names import (
+    DEFAULT_GPU_MODEL,
+    DEVICES_WITH_CARDS,
+    GPU_MODELS,
+    MOST_GPUS,
+    NATIVE,
+    check_count,
+    gpu_model_named,
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -39,6 +47,28 @@ def card_options(command: _Command) -> _Command:
         help="Its memory, such as 24GB or 8192MiB, if that is not the card's own.",
     )
     return model(memory(command))
+
+
+def require_simulable(
+    device: str, gpus: int, *, profile: bool, gpu_model: str | None, gpu_memory: int | None
+) -> None:
+    """Refuse the flags that make no sense for this device."""
+    if device == NATIVE and gpus > 1:
+        raise click.UsageError("--gpus counts simulated devices, and --device native simulates none.")
+    try:
+        check_count(device, gpus)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if (profile or gpu_model or gpu_memory) and device not in DEVICES_WITH_CARDS:
+        flag = "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory"
+        why = (
+            "on real ones, use torch.profiler"
+            if device == NATIVE
+            else f"there is no model of {device}'s costs"
+        )
+        raise click.UsageError(
+            f"{flag} describes a simulated CUDA device, so it needs --device cuda ({why})."
+        )
 
 
 def _parse_model(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:

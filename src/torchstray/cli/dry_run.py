@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from torchstray import dry_run as dry_running
-from torchstray.cli.cards import card_options, gpus_option
+from torchstray.cli.cards import card_options, gpus_option, require_simulable
 from torchstray.cli.fixing import Fixing, fixing_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
-from torchstray.cli.run import require_count, require_cuda
 from torchstray.device_names import BACKENDS, DEFAULT_DEVICE, DEFAULT_GPU_MODEL
 from torchstray.report.choices import SettingError
 from torchstray.report.finding import Location
@@ -48,7 +47,7 @@ def _places(_context: click.Context, _option: click.Parameter, texts: Sequence[s
     help="Do not cut the loop on that line.",
 )
 @click.option("--strict", is_flag=True, help="Stop at the first mismatch, as a GPU does.")
-@click.option("--repair", is_flag=True, help="Repair each model as it is used, and list what was mended.")
+@click.option("--repair", is_flag=True, help="Repair each model as it is used, and list what was repaired.")
 @click.option("--profile", is_flag=True, help="Say what limits a step, and how long the job would take.")
 @fixing_options
 @reporting_options(stderr=True, near="script")
@@ -77,11 +76,7 @@ def dry_run(
 
     Options go before SCRIPT; what follows it is the program's own. SCRIPT can be a notebook.
     """
-    require_count(device, gpus)
-    if profile or gpu_model or gpu_memory:
-        require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
-    if fixing and repair:
-        raise click.UsageError("--fix and --diff do not work with --repair, which hides what needs fixing.")
+    require_simulable(device, gpus, profile=profile, gpu_model=gpu_model, gpu_memory=gpu_memory)
     job = dry_running.Job(
         script,
         args,

@@ -82,12 +82,16 @@ class Fixing:
 
 
 def fixing_options(command: Command) -> Command:
-    """Add the three flags to a command. It gets the keyword argument `fixing`, which is None without them."""
+    """Add the three flags to a command with `--repair`. It gets `fixing`, which is None without them."""
 
     @functools.wraps(command)
     def with_fixing(*args: Any, fix: bool, unsafe_fixes: bool, diff: bool, **kwargs: Any) -> Any:
         if unsafe_fixes and not (fix or diff):
             raise click.UsageError("--unsafe-fixes needs --fix or --diff.")
+        if (fix or diff) and kwargs["repair"]:
+            raise click.UsageError(
+                "--fix and --diff do not work with --repair, which hides what needs fixing."
+            )
         return command(*args, fixing=Fixing(unsafe_fixes, not diff) if fix or diff else None, **kwargs)
 
     decorated: Command = with_fixing

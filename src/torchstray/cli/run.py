@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from torchstray.cli import Invocation
-from torchstray.cli.cards import card_options, gpus_option
+from torchstray.cli.cards import card_options, gpus_option, require_simulable
 from torchstray.cli.fixing import Fixing, fixing_options
 from torchstray.cli.options import Reporting, UnusableInput, reporting_options
 from torchstray.device_names import (
     BACKENDS,
+    DEFAULT_DEVICE,
     DEFAULT_GPU_MODEL,
-    DEVICES_WITH_CARDS,
     NATIVE,
-    check_count,
 )
 
 if TYPE_CHECKING:
@@ -28,14 +27,14 @@ if TYPE_CHECKING:
 @click.option(
     "--device",
     type=click.Choice([*BACKENDS, NATIVE]),
-    default="cuda",
+    default=DEFAULT_DEVICE,
     show_default=True,
     help="What to simulate. native uses the real devices.",
 )
 @gpus_option
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="End after N optimizer steps.")
 @click.option("--strict", is_flag=True, help="Stop at the first mismatch, as a GPU does.")
-@click.option("--repair", is_flag=True, help="Repair each model as it is used, and list what was mended.")
+@click.option("--repair", is_flag=True, help="Repair each model as it is used, and list what was repaired.")
 @click.option(
     "--profile", is_flag=True, help="Count copies, waits and operations, and say what limits a step."
 )
@@ -67,14 +66,9 @@ def run(
 
     The program really runs: it can overwrite a checkpoint, or log to an experiment tracker.
     """
-    if device == NATIVE and gpus > 1:
-        raise click.UsageError("--gpus counts simulated devices, and --device native simulates none.")
-    require_count(device, gpus)
-    if profile or gpu_model or gpu_memory:
-        require_cuda(device, "--profile" if profile else "--gpu-model" if gpu_model else "--gpu-memory")
-    if fixing and (repair or device == NATIVE):
-        flag = "--repair, which hides what needs fixing" if repair else "--device native"
-        raise click.UsageError(f"--fix and --diff do not work with {flag}.")
+    require_simulable(device, gpus, profile=profile, gpu_model=gpu_model, gpu_memory=gpu_memory)
+    if fixing and device == NATIVE:
+        raise click.UsageError("--fix and --diff do not work with --device native.")
     from torchstray.mend.automatic import repairing
     from torchstray.running import Program, RunOptions, UnusableProgramError
 
@@ -113,22 +107,3 @@ def launch(program: "Program", options: "RunOptions", publish: Callable[["Outcom
     if invocation and invocation.owns_process:
         run_and_exit(program, options, publish)
     sys.exit(publish(run_program(program, options)))
-
-
-def require_count(device: str, gpus: int) -> None:
-    try:
-        check_count(device, gpus)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-
-
-def require_cuda(device: str, flag: str) -> None:
-    if device not in DEVICES_WITH_CARDS:
-        why = (
-            "on real ones, use torch.profiler"
-            if device == NATIVE
-            else f"there is no model of {device}'s costs"
-        )
-        raise click.UsageError(
-            f"{flag} describes a simulated CUDA device, so it needs --device cuda ({why})."
-        )
