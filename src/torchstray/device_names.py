@@ -11,6 +11,8 @@ DEVICES_WITH_CARDS = ("cuda",)
 """Those that take a `--gpu-model`."""
 SINGLE_DEVICES = ("mps",)
 """Those of which a machine has only one."""
+TORCHRUN_DEVICES = ("cuda",)
+"""Those for which `torchrun` starts one rank on each."""
 NATIVE = "native"
 """In the place of a backend: the machine's own devices, with nothing simulated."""
 

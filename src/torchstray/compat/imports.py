@@ -31,6 +31,10 @@ def import_compiler() -> None:
     import_module("torch._dynamo")
 
 
+def is_compiler_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def is_being_imported() -> bool:
     """For a finder's `find_spec` to call: whether an import is asking, and not `importlib.util.find_spec`.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 _Key = torch._C.DispatchKey
 _COMPOSITE_KEYS = (
@@ -24,6 +25,9 @@ pad_sequence = torch._C._nn.pad_sequence
 nested_from_tensors = torch._nested_tensor_from_tensor_list
 NESTED_FROM_SIZES = (torch._nested_view_from_buffer, torch._nested_from_padded)
 """A strided nested tensor keeps the sizes of its parts on the CPU. These take them after the values."""
+
+map_leaves = tree_map
+"""Applies a function to each value in an operator's arguments or results, and keeps their containers."""
 
 foreach_copy_ = torch._foreach_copy_
 """`copy_` for lists of tensors, which may cross devices as that does."""

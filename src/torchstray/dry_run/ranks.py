@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from torchstray.device_names import TORCHRUN_DEVICES
 from torchstray.dry_run.job import Job
 from torchstray.dry_run.journal import Reached
 from torchstray.rank_variables import rank_variables
@@ -19,7 +20,11 @@ _MANY_PROCESSES = re.compile(rb"init_process_group|LOCAL_RANK")
 
 def as_rank(job: Job, rank: int) -> dict[str, str]:
     """The variables of a rank, for a job on several GPUs that nobody else has given any."""
-    if job.gpus == 1 or job.device != "cuda" or not {"RANK", "LOCAL_RANK"}.isdisjoint(os.environ):
+    if (
+        job.gpus == 1
+        or job.device not in TORCHRUN_DEVICES
+        or not {"RANK", "LOCAL_RANK"}.isdisjoint(os.environ)
+    ):
         return {}
     if job.target.startswith(_LAUNCHERS) if job.is_module else _drives_all_gpus(Path(job.target)):
         return {}

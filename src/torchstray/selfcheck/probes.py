@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from torchstray.device_names import DEVICES_WITH_CARDS
 from torchstray.selfcheck import memory_workloads, mix_probes, move_probes, mps_probes, refusal_probes
 from torchstray.selfcheck.accelerator import Accelerator
 from torchstray.selfcheck.outcomes import Suite, describe_error, ok, unclear
@@ -58,7 +59,9 @@ def _answer(question: Callable[[], object]) -> str:
 
 
 def _memory(accelerator: Accelerator) -> _Named:
-    for name, workload in memory_workloads.WORKLOADS.items() if accelerator.kind == "cuda" else ():
+    for name, workload in (
+        memory_workloads.WORKLOADS.items() if accelerator.kind in DEVICES_WITH_CARDS else ()
+    ):
         yield name, partial(_peaks, workload)
 
 

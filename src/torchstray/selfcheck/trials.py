@@ -50,7 +50,7 @@ class Trial:
     def placements(self, kind: str) -> list[str]:
         """Each operand in turn is the odd one out: left behind, moved alone, or on a second GPU."""
         count = len(self.operands)
-        pairs = [("c", "d"), ("d", "c"), *([("e", "d")] if kind == "cuda" else [])]
+        pairs = [("c", "d"), ("d", "c"), *([("e", "d")] if "e" in DEVICES[kind] else [])]
         spread = (
             rest * at + odd + rest * (count - at - 1)
             for odd, rest in pairs

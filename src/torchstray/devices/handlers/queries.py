@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import untyped_storage
+from torchstray.compat.driver import BINDINGS
 from torchstray.compat.function_modes import parse_to, tensor_properties
 from torchstray.compat.operators import PROFILER_MARKS
 from torchstray.device_names import BACKENDS
@@ -56,7 +57,7 @@ def handlers() -> dict[Function, Handler]:
     for name, descriptor in properties.items():
         if name not in _COMPUTED_PROPERTIES:
             table |= dict.fromkeys((descriptor.__get__, descriptor.__set__, descriptor.__delete__), natively)
-    for owner in (Tensor, torch, torch._C):
+    for owner in (Tensor, torch, BINDINGS):
         names = (*_METADATA, *_SHAPED_LIKE_ANOTHER)
         table |= {getattr(owner, name): natively for name in names if hasattr(owner, name)}
     table |= {properties[f"is_{kind}"].__get__: _about_device(partial(_is_of, kind)) for kind in BACKENDS}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import untyped_storage
+from torchstray.compat.driver import BINDINGS
 from torchstray.devices.hollow.pages import LARGE, Layout, hollow_tensor, new_seed
 from torchstray.state.tags import CPU
 from torchstray.state.values import STAND_IN, Hollow, Range, set_values, values_in
@@ -47,7 +48,7 @@ def readable(tensor: Tensor) -> Tensor:
 def _noise() -> Tensor:
     """Uniform in [0, 1), from a generator of our own. It stands twice, so that any small run is one slice."""
     with torch.inference_mode(False):
-        generator = torch._C.Generator().manual_seed(0)
+        generator = BINDINGS.Generator().manual_seed(0)
         return torch.rand(_PERIOD, generator=generator, dtype=torch.float64, device=CPU).repeat(2)
 
 

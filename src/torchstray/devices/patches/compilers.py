@@ -14,6 +14,7 @@ from torch import nn
 from torchstray.compat import internals
 from torchstray.compat.frames import frame_beyond_ours, is_internal
 from torchstray.compat.function_modes import is_on, switched_off
+from torchstray.compat.imports import is_compiler_imported
 from torchstray.compat.late_patching import PatchesFor
 from torchstray.compat.modules import global_hooks
 from torchstray.compat.patching import Patch, patched
@@ -58,7 +59,7 @@ def patches() -> Iterator[Patch]:
 
 def eager_from_the_start(machine: Machine) -> None:
     """Functions may have been given to `torch.compile` before the simulation began."""
-    if "torch._dynamo" in sys.modules:
+    if is_compiler_imported():
         _force_eager(machine)
 
 

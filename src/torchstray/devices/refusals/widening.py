@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from torchstray.compat.operators import describe
+from torchstray.compat.operators import describe, map_leaves
 from torchstray.devices.operator_hook import OperatorCall, Proceed
 from torchstray.devices.placement import tensors_in
 
@@ -56,7 +55,7 @@ def run_wider(call: OperatorCall, proceed: Proceed) -> Any:
                     source,
                 )
     back = narrower(narrow)
-    return tree_map(
+    return map_leaves(
         lambda leaf: written[id(leaf)] if id(leaf) in written else recast(leaf, back, cast), result
     )
 
@@ -80,7 +79,7 @@ def recast(
             return cast(leaf, dtypes[leaf.dtype]) if leaf.dtype in dtypes else leaf
         return dtypes.get(leaf, leaf) if isinstance(leaf, torch.dtype) else leaf
 
-    return tree_map(change, value)
+    return map_leaves(change, value)
 
 
 def run_operator(beside: OperatorCall, proceed: Proceed, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
