@@ -29,6 +29,13 @@ def test_the_text_has_one_line_about_the_fullest_gpu():
     ]
 
 
+def test_a_run_that_ended_early_is_not_said_to_fit():
+    report = Report(memory=(MEMORY,))
+    assert str(report).startswith("memory: fits. ")
+    assert str(replace(report, complete=False)).startswith("memory: fits so far. ")
+    assert ">fits so far<" in html_format.render(replace(report, complete=False), Sources())
+
+
 def test_json_has_each_devices_peaks_and_reads_back():
     report = Report(memory=(MEMORY,))
     data = json.loads(json_format.render(report))

@@ -20,7 +20,7 @@ def render(report: Report, sources: Sources) -> str:
     if blocks := wording.not_run(report, sources):
         closing += [wording.NOT_RUN_HEADING, *blocks]
     if report.memory:
-        closing.append(f"Memory: {memory_wording.in_one_line(report.memory)}")
+        closing.append(f"Memory: {memory_wording.in_one_line(report.memory, report.complete)}")
     if profile := report.profile:
         closing.append(f"Profile: {profile.verdict or 'no verdict'} {profile_wording.headline(profile)}.")
     lines = [_annotation(finding, sources) for finding in report.findings]

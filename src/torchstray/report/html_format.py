@@ -49,7 +49,7 @@ def fragment(report: Report, sources: Sources) -> str:
         _header(report),
         "".join(_tree(folding.rows(report, unfold_up_to=_MOST_BRANCHES_TO_UNFOLD))),
         *(_finding(finding, sources) for finding in report.findings),
-        memory_html.section(report.memory) if report.memory else "",
+        memory_html.section(report.memory, report.complete) if report.memory else "",
         profile_html.section(report.profile, sources) if report.profile else "",
         *map(_section, dry_run.sections(report.dry_run, sources)),
         _not_run(report, sources),

@@ -15,9 +15,9 @@ _MOSTLY_EMPTY = 8
 """A capacity that is so many times the need is left off the chart, or nothing else could be seen."""
 
 
-def section(memories: Sequence[DeviceMemory]) -> str:
+def section(memories: Sequence[DeviceMemory], is_complete: bool) -> str:
     memory = words.fullest(memories)
-    verdict = element("span", f"pill {_PILLS[memory.fit]}", escape(words.verdict(memory)))
+    verdict = element("span", f"pill {_PILLS[memory.fit]}", escape(words.verdict(memory, is_complete)))
     parts = [
         element("div", "heading", label("memory") + verdict + prose(words.headline(memory, len(memories)))),
         _chart(memory),

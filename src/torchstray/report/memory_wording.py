@@ -14,8 +14,9 @@ _VERDICTS = {
 }
 
 
-def verdict(memory: DeviceMemory) -> str:
-    return _VERDICTS[memory.fit]
+def verdict(memory: DeviceMemory, is_complete: bool) -> str:
+    """A run that ended early may not have reached its peak."""
+    return "fits so far" if memory.fit is Fit.FITS and not is_complete else _VERDICTS[memory.fit]
 
 
 def fullest(memories: Sequence[DeviceMemory]) -> DeviceMemory:
@@ -33,9 +34,9 @@ def headline(memory: DeviceMemory, gpus: int = 1) -> str:
     )
 
 
-def in_one_line(memories: Sequence[DeviceMemory]) -> str:
+def in_one_line(memories: Sequence[DeviceMemory], is_complete: bool) -> str:
     memory = fullest(memories)
-    return f"{verdict(memory)}. {headline(memory, len(memories))}."
+    return f"{verdict(memory, is_complete)}. {headline(memory, len(memories))}."
 
 
 def parts(memory: DeviceMemory) -> dict[str, int]:

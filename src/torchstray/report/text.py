@@ -48,7 +48,7 @@ def _lines(report: Report, sources: Sources, width: int | None) -> Iterator[Line
         yield from profile_text.layout(report.profile, sources, width)
         yield []
     if report.memory:
-        sentences = wording.printable(memory_wording.in_one_line(report.memory))
+        sentences = wording.printable(memory_wording.in_one_line(report.memory, report.complete))
         yield from wrapped([("memory:", Role.MARGIN), (f" {sentences}", Role.PLAIN)], width)
     for section in dry_run.sections(report.dry_run, sources):
         heading = f" {wording.printable(section.heading)}"
