@@ -6,8 +6,8 @@ from torchstray.overlay import disk
 from torchstray.overlay.tree import NO_ROOM, Tree
 
 NOT_PROTECTED = (
-    "Database servers, cloud storage and the rest of the network are not protected, and downloads into "
-    "well-known caches, such as those of torch and Hugging Face, are kept."
+    "Database servers, cloud storage, the rest of the network and /dev/shm are not protected, and downloads "
+    "into well-known caches, such as those of torch and Hugging Face, are kept."
 )
 NO_BACKSTOP = (
     "This system has no Landlock (Linux 5.19 or newer), so a write from a native library or a program that "
