@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from conformance.one_device import Subject, Trial, subjects, tensors
+from conformance.one_device import MixTrial, Subject, subjects, tensors
 from torchstray.compat.patching import Patch, patched
 from torchstray.devices.hollow import hollow_tensors, hook, pages, ranges, skipping, special_cases, stand_ins
 from torchstray.devices.simulation import Simulation
@@ -41,7 +41,7 @@ def all_hollow() -> Iterator[None]:
         yield
 
 
-def layouts(trial: Trial) -> list[tuple[Any, ...]]:
+def layouts(trial: MixTrial) -> list[tuple[Any, ...]]:
     return [
         (
             str(each.device),

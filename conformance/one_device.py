@@ -30,7 +30,7 @@ DTYPES = (torch.float32, torch.complex64, torch.int64, torch.bool, torch.float64
 # These take the tensor after their first on the CPU only.
 HOST_ARGUMENTS = {"tensor_split"}
 
-Trial = Callable[[str], list[Any]]
+MixTrial = Callable[[str], list[Any]]
 """Runs one sample on the named device, and gives its outputs and gradients."""
 
 
@@ -38,7 +38,7 @@ Trial = Callable[[str], list[Any]]
 class Subject:
     kind: str
     name: str
-    trials: Callable[[], Iterator[Trial]]
+    trials: Callable[[], Iterator[MixTrial]]
 
     @property
     def has_values(self) -> bool:
@@ -105,7 +105,7 @@ def try_operation(op: Any, variant: str, sample: Any, device: str) -> list[Any]:
         return tensors(out)
 
 
-def operation_trials(op: Any, limit: int | None) -> Iterator[Trial]:
+def operation_trials(op: Any, limit: int | None) -> Iterator[MixTrial]:
     supported = op.supported_dtypes("cpu")
     dtype = next((dtype for dtype in (*DTYPES, *supported) if dtype in supported), None)
     if dtype is None:
@@ -126,7 +126,7 @@ def try_module(info: Any, sample: Any, training: bool, device: str) -> list[Any]
     return [*results, *module.buffers()]
 
 
-def module_trials(info: Any, limit: int | None) -> Iterator[Trial]:
+def module_trials(info: Any, limit: int | None) -> Iterator[MixTrial]:
     for training in (True, False):
         samples = info.module_inputs_func(
             info, device="cpu", dtype=torch.float32, requires_grad=True, training=training
@@ -151,12 +151,12 @@ def bits(value: Any) -> Any:
     return value.shape, value.dtype, value.layout, flat.view(torch.uint8).numpy().tobytes()
 
 
-def seeded(trial: Trial, device: str) -> list[Any]:
+def seeded(trial: MixTrial, device: str) -> list[Any]:
     torch.default_generator.manual_seed(0)
     return trial(device)
 
 
-def fault_in(subject: Subject, trial: Trial, expected: list[Any]) -> str | None:
+def fault_in(subject: Subject, trial: MixTrial, expected: list[Any]) -> str | None:
     try:
         results = seeded(trial, "cuda")
     except Exception as error:

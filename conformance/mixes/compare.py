@@ -15,7 +15,7 @@ from conformance.mixes.record import SUITES
 from torchstray.devices.simulation import Simulation
 from torchstray.selfcheck import mix_probes
 from torchstray.selfcheck.outcomes import is_ok
-from torchstray.selfcheck.trials import DEVICES, Trial, attempt, attempt_on_cpu, tensors_of
+from torchstray.selfcheck.trials import DEVICES, MixTrial, attempt, attempt_on_cpu, tensors_of
 
 _LEAST_REFUSED = {"cuda": 0.99, "xla": 0.96}
 
@@ -64,11 +64,11 @@ def accepted_list() -> dict[str, str]:
         }
 
 
-def _on_cpu(trial: Trial) -> Any:
+def _on_cpu(trial: MixTrial) -> Any:
     return attempt_on_cpu(trial)[1]
 
 
-def _carrying_on(simulation: Simulation, trial: Trial, placement: str) -> Any:
+def _carrying_on(simulation: Simulation, trial: MixTrial, placement: str) -> Any:
     simulation.continue_on_mismatch = True
     _, result = attempt(trial, simulation.device, placement)
     simulation.continue_on_mismatch = False
@@ -76,7 +76,7 @@ def _carrying_on(simulation: Simulation, trial: Trial, placement: str) -> Any:
 
 
 def _compare(
-    simulation: Simulation, name: str, trial: Trial, placement: str, real: str, expected: Any
+    simulation: Simulation, name: str, trial: MixTrial, placement: str, real: str, expected: Any
 ) -> Comparison:
     simulated, result = attempt(trial, simulation.device, placement)
     if is_ok(real):

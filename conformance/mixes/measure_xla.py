@@ -20,7 +20,7 @@ from conformance.mixes import isolation
 from conformance.mixes.record import SUITES, start_xla
 from torchstray.compat.operators import OperatorMode, describe
 from torchstray.selfcheck.outcomes import is_ok
-from torchstray.selfcheck.trials import Trial, attempt
+from torchstray.selfcheck.trials import MixTrial, attempt
 
 _TABLE = Path(__file__).parents[2] / "src/torchstray/devices/xla/measured.json"
 _CALLS_AN_OPERATOR = 3
@@ -108,7 +108,7 @@ def _left_behind(operator: Any, values: dict[str, Any], at: int, tensor: torch.T
         moved = dict(zip(slots, operands, strict=True))
         return operator(**tree_unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)], structure))
 
-    trial = Trial("", [leaves[slot] for slot in slots], call)
+    trial = MixTrial("", [leaves[slot] for slot in slots], call)
     if not all(is_ok(attempt(trial, "xla", letter * len(slots))[0]) for letter in "cd"):
         return None
     outcome, _ = attempt(trial, "xla", "".join("c" if slot == at else "d" for slot in slots))

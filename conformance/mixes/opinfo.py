@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torchstray.selfcheck.outcomes import is_ok
-from torchstray.selfcheck.trials import Trial, attempt_on_cpu
+from torchstray.selfcheck.trials import MixTrial, attempt_on_cpu
 
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bool)
 # These would read past the end of a 0-dim weight.
@@ -19,18 +19,18 @@ _SAMPLES_READ = 60
 _SAMPLES_KEPT = 3
 
 
-def groups() -> dict[str, Callable[[], Iterator[Trial]]]:
+def groups() -> dict[str, Callable[[], Iterator[MixTrial]]]:
     from torch.testing._internal.common_methods_invocations import op_db
 
     # The memory that `resize_as_` adds is uninitialised, so no two runs agree.
     return {op.full_name: partial(_trials, op) for op in op_db if op.name != "resize_as_"}
 
 
-def _trials(op: Any) -> Iterator[Trial]:
+def _trials(op: Any) -> Iterator[MixTrial]:
     return iter({trial.key: trial for trial in _candidates(op)}.values())
 
 
-def _candidates(op: Any) -> Iterator[Trial]:
+def _candidates(op: Any) -> Iterator[MixTrial]:
     for index, sample in enumerate(_samples(op)):
         variants = {"call": op.op, "inplace": op.inplace_variant}
         scalars = _with_scalars(sample) if index == 0 and op.name not in _UNCHECKED_SHAPES else ()
@@ -67,7 +67,7 @@ def _with_scalars(inputs: Any) -> Iterator[Any]:
             yield tree_unflatten([*leaves[:at], leaf.flatten()[0].clone(), *leaves[at + 1 :]], structure)
 
 
-def _with_out(function: Callable[..., Any], inputs: Any) -> list[Trial]:
+def _with_out(function: Callable[..., Any], inputs: Any) -> list[MixTrial]:
     plain = _trial("call", function, inputs)
     _, result = attempt_on_cpu(plain)
     if not isinstance(result, torch.Tensor | tuple):
@@ -76,7 +76,7 @@ def _with_out(function: Callable[..., Any], inputs: Any) -> list[Trial]:
     return [_trial("out", function, (inputs[0], inputs[1] | {"out": out}))]
 
 
-def _trial(variant: str, function: Callable[..., Any], inputs: Any) -> Trial:
+def _trial(variant: str, function: Callable[..., Any], inputs: Any) -> MixTrial:
     leaves, structure = tree_flatten(inputs)
 
     def call(operands: list[Any]) -> Any:
@@ -88,7 +88,7 @@ def _trial(variant: str, function: Callable[..., Any], inputs: Any) -> Trial:
 
     signature = repr([list(inputs[1]), *map(_describe, leaves)])
     operands = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return Trial(f"{variant} {zlib.crc32(signature.encode()):08x}", operands, call)
+    return MixTrial(f"{variant} {zlib.crc32(signature.encode()):08x}", operands, call)
 
 
 def _describe(leaf: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from conformance import null_driver
 from conformance.mixes import isolation, opinfo, verdicts
 from torchstray.selfcheck import mix_probes
-from torchstray.selfcheck.trials import Trial, attempt, is_telling
+from torchstray.selfcheck.trials import MixTrial, attempt, is_telling
 
 SUITES = {"everyday": mix_probes, "opinfo": opinfo}
 _CUDNN_REFUSED = "CUDNN_STATUS_NOT_INITIALIZED"
@@ -48,13 +48,13 @@ def main() -> int:
     return int(bool(stale))
 
 
-def _trials(suite: str) -> list[tuple[str, Trial]]:
+def _trials(suite: str) -> list[tuple[str, MixTrial]]:
     # OpInfo starts CUDA if it sees one, and a forked worker could then not use it.
     with mock.patch("torch.cuda.is_available", return_value=False):
         return [(group, trial) for group, make in SUITES[suite].groups().items() for trial in make()]
 
 
-def _record(kind: str, trials: list[tuple[str, Trial]]) -> verdicts.Verdicts:
+def _record(kind: str, trials: list[tuple[str, MixTrial]]) -> verdicts.Verdicts:
     jobs = [(trial, mix) for _, trial in trials for mix in [trial.unmixed, *trial.placements(kind)]]
     outcomes = isolation.results(lambda job: _outcome(kind, *job), jobs)
     found: verdicts.Verdicts = {}
@@ -75,7 +75,7 @@ def start_xla() -> None:
     import torch_xla  # noqa: F401
 
 
-def _outcome(kind: str, trial: Trial, placement: str) -> str:
+def _outcome(kind: str, trial: MixTrial, placement: str) -> str:
     outcome, _ = attempt(trial, kind, placement)
     if _CUDNN_REFUSED in outcome:
         # Every check before cuDNN has passed. torch's own kernel gives the rest of the answer.

@@ -1,3 +1,5 @@
+"""`python -m torchstray`."""
+
 from torchstray.cli import main
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from torchstray.cli import main
 from torchstray.selfcheck.accelerator import Accelerator
-from torchstray.selfcheck.outcomes import Comparison, Suite
+from torchstray.selfcheck.outcomes import ProbeResult, Suite
 from torchstray.selfcheck.results import Results
 
 REFUSED = "RuntimeError: Expected all tensors to be on the same device"
@@ -22,7 +22,7 @@ def selfcheck(*arguments):
 def recording(tmp_path):
     def recording(real):
         file = tmp_path / "gpu.json"
-        file.write_text(Results(CARD, {}, [Comparison(*key, real[key], "") for key in real]).to_json())
+        file.write_text(Results(CARD, {}, [ProbeResult(*key, real[key], "") for key in real]).to_json())
         return file
 
     return recording

@@ -1,6 +1,6 @@
 import pytest
 
-from torchstray.selfcheck.outcomes import CRASHED, OUT_OF_TIME, Comparison, Grade, Suite, ok
+from torchstray.selfcheck.outcomes import CRASHED, OUT_OF_TIME, Grade, ProbeResult, Suite, ok
 
 
 @pytest.mark.parametrize(
@@ -9,7 +9,7 @@ from torchstray.selfcheck.outcomes import CRASHED, OUT_OF_TIME, Comparison, Grad
 )
 def test_peaks_agree_within_the_error_of_the_model(allocated, reserved, grade):
     real, simulated = (ok({"allocated": a, "reserved": r}) for a, r in ((100, 100), (allocated, reserved)))
-    assert Comparison(Suite.MEMORY, "gpt", real, simulated).grade is grade
+    assert ProbeResult(Suite.MEMORY, "gpt", real, simulated).grade is grade
 
 
 @pytest.mark.parametrize(
@@ -23,4 +23,4 @@ def test_peaks_agree_within_the_error_of_the_model(allocated, reserved, grade):
     ],
 )
 def test_only_what_both_sides_ran_can_agree(real, simulated, grade):
-    assert Comparison(Suite.MIXES, "x + y", real, simulated).grade is grade
+    assert ProbeResult(Suite.MIXES, "x + y", real, simulated).grade is grade

@@ -13,7 +13,7 @@ from torchstray.analysis.history import Creation, Values, history_of
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.strays import Stray
 from torchstray.auditing.request import Request
-from torchstray.auditing.static_audit import left_behind
+from torchstray.auditing.static_audit import describe_stay
 from torchstray.auditing.usage import Usage
 from torchstray.compat.scripting import is_scripted
 from torchstray.compat.storage import memory_of
@@ -81,7 +81,7 @@ def _risk(stray: Stray, evidence: Evidence) -> Finding | None:
         return finding_for(stray, Severity.WARNING, NOT_SWITCHED)
     if stray.origin.is_cache or not _was_left(stray, evidence):
         return None  # A cache that did no harm is refreshed, or keyed by device.
-    tail = left_behind(request, evidence.model, stray)
+    tail = describe_stay(request, evidence.model, stray)
     if all(device_of(tensor) == request.device for tensor in stray.tensors):
         return finding_for(stray, Severity.WARNING, tail)
     if is_scripted(stray.subject.owner):

@@ -35,10 +35,10 @@ def predict(request: Request, index: ModelIndex) -> Prediction:
     if not any(overrides_move(reference.value) for reference in index.modules):
         return _by_the_rules(request, index)
     try:
-        return _by_dry_move(request, index)
+        return _by_pretended_move(request, index)
     except Exception as error:
         caveat = (
-            "The model's own code for moving failed in a dry run, so it was judged as if it had none. "
+            "The model's own code for moving failed when it was tried, so it was judged as if it had none. "
             f"{type(error).__name__}: {first_line(error)}"
         )
         return replace(_by_the_rules(request, index), caveats=[caveat])
@@ -61,8 +61,8 @@ def _by_the_rules(request: Request, index: ModelIndex) -> Prediction:
     return Prediction(lambda reference: reference.registered or id(reference.value) in kept, splits, replaces)
 
 
-def _by_dry_move(request: Request, index: ModelIndex) -> Prediction:
-    mode = _DryMove(request.device)
+def _by_pretended_move(request: Request, index: ModelIndex) -> Prediction:
+    mode = _PretendedMove(request.device)
     swap = Patch(
         torch.utils, "swap_tensors", mode.swap, "A swap changes the user's tensors, and bypasses modes."
     )
@@ -85,7 +85,7 @@ def _by_dry_move(request: Request, index: ModelIndex) -> Prediction:
     )
 
 
-class _DryMove(TorchFunctionMode):
+class _PretendedMove(TorchFunctionMode):
     """Lets a model's own `to` and `_apply` run. A "copy" is a second view of the same data, and a token."""
 
     def __init__(self, device: torch.device) -> None:

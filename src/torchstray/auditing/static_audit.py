@@ -67,14 +67,14 @@ def _grade(
     has_weights = stray.rule is Rule.UNREGISTERED_MODULE and any(
         isinstance(each, nn.Parameter) for each in left
     )
-    return Severity.ERROR if has_weights else Severity.WARNING, left_behind(request, index, stray)
+    return Severity.ERROR if has_weights else Severity.WARNING, describe_stay(request, index, stray)
 
 
-def left_behind(request: Request, index: ModelIndex, stray: Stray) -> str:
+def describe_stay(request: Request, index: ModelIndex, stray: Stray) -> str:
     devices = [device_of(tensor) for tensor in stray.tensors]
     place = next((device for device in devices if device != request.device), None)
     if place is None:
-        return f"is pinned to {request.device}, and would stay there when {index.name} moves on"
+        return f"was put on {request.device}, and would stay there when {index.name} moves on"
     if request.is_placed:
         return f"is on {place}, while {index.name} is on {request.device}"
     kept = " and keep its dtype" if request.dtype else ""

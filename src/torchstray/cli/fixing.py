@@ -17,7 +17,7 @@ from torchstray.report.writing import replace_file
 
 if TYPE_CHECKING:
     from torchstray.fixing.jobs import DryRunJob, Job, RunJob
-    from torchstray.fixing.search import Search
+    from torchstray.fixing.search import EditSearch
 
 JobT = TypeVar("JobT", "RunJob", "DryRunJob")
 
@@ -56,16 +56,16 @@ class Fixing:
             sys.exit(1 if search.fixed else search.version.trial.outcome.status)
         return job, f" Fixed {tally(search)}." if search.fixed else ""
 
-    def _search(self, job: "Job", reporting: Reporting) -> "Search":
+    def _search(self, job: "Job", reporting: Reporting) -> "EditSearch":
         from torchstray.fixing.code import Code
-        from torchstray.fixing.search import Search
+        from torchstray.fixing.search import EditSearch
         from torchstray.fixing.trials import TrialError, Trials
         from torchstray.overlay import OverlayError
 
         invocation = click.get_current_context().find_object(Invocation)
         program = job.program
         roots = [Path(os.path.realpath(each)) for each in (program.home(), reporting.directory)]
-        search = Search(
+        search = EditSearch(
             job,
             Trials(may_fork=bool(invocation and invocation.owns_process), warn=_say),
             Code(roots, scripts=() if program.is_module else (program.target,)),
@@ -109,7 +109,7 @@ def _show_progress(sentence: str) -> None:
         click.secho(printable(sentence), err=True, dim=True)
 
 
-def _write(search: "Search", names: Sources) -> None:
+def _write(search: "EditSearch", names: Sources) -> None:
     """All the files or none, since the edits were proved together."""
     written: list[str] = []
     for path, content in search.version.code.edited.items():
@@ -125,7 +125,7 @@ def _write(search: "Search", names: Sources) -> None:
             raise UnusableInput(printable(problem)) from None
 
 
-def _print_diff(search: "Search", names: Sources) -> None:
+def _print_diff(search: "EditSearch", names: Sources) -> None:
     from torchstray.lint.files.diff import unified_diff
 
     for path, content in search.version.code.edited.items():

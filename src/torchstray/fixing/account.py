@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchstray.fixing.proof import ValueCheck, Version
-from torchstray.fixing.search import Fixed, Search, Step
+from torchstray.fixing.search import EditSearch, EditStep, Fixed
 from torchstray.lint.files.diff import unified_diff
 from torchstray.lint.safety.verdict import Unsafe
 from torchstray.report.finding import Finding
@@ -19,7 +19,7 @@ _VALUES = {
 }
 
 
-def account(search: Search, names: Sources, is_written: bool) -> str:
+def account(search: EditSearch, names: Sources, is_written: bool) -> str:
     """Lines are numbered as on disk afterwards. Edits that are not written are shown by a patch instead."""
     on_disk = search.version if is_written or not search.fixed else search.fixed[0].steps[0].before
 
@@ -41,7 +41,7 @@ def account(search: Search, names: Sources, is_written: bool) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def tally(search: Search) -> str:
+def tally(search: EditSearch) -> str:
     steps = [step for fixed in search.fixed for step in fixed.steps]
     return f"{counted(len(steps), 'finding')} in {counted(len(search.version.code.edited), 'file')}"
 
@@ -51,7 +51,7 @@ def _proof(fixed: Fixed) -> str:
     return f"in another run {subject} gone, and nothing new is found. {_VALUES[fixed.values]}"
 
 
-def _changed_lines(step: Step) -> Iterator[str]:
+def _changed_lines(step: EditStep) -> Iterator[str]:
     path = step.candidate.path
     before, after = (each.code.workspace.content(path) for each in (step.before, step.after))
     for line in unified_diff(path, before, after).decode(errors="replace").splitlines():

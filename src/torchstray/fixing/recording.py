@@ -22,7 +22,7 @@ _FIRST = "the first process"
 
 
 @dataclass(frozen=True)
-class Record:
+class ProcessRecord:
     """Of one process."""
 
     name: str | None
@@ -76,9 +76,9 @@ class _Writer:
     def write(self) -> None:
         if self._name is None and (rank := own_rank()) is not None:
             self._name = f"rank {rank}"
-        record = Record(self._name, self._observations, self._summaries)
+        record = ProcessRecord(self._name, self._observations, self._summaries)
         write_atomically(self._stem.with_suffix(_SUFFIX), pickle.dumps(record))
 
 
-def records_in(folder: Path) -> list[Record]:
+def records_in(folder: Path) -> list[ProcessRecord]:
     return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob(f"*{_SUFFIX}"))]

@@ -26,7 +26,7 @@ _NOT_KEPT = {
 
 
 @dataclass(frozen=True)
-class Step:
+class EditStep:
     """One edit."""
 
     finding: Finding
@@ -37,7 +37,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Fixed:
-    steps: tuple[Step, ...]
+    steps: tuple[EditStep, ...]
     """More than one where an edit uncovers another finding. They are proved together."""
     values: ValueCheck
 
@@ -66,7 +66,7 @@ class _Attempt:
 
 
 @dataclass
-class Search:
+class EditSearch:
     """Edits change `version` only; writing is up to the caller."""
 
     job: Job
@@ -134,8 +134,8 @@ class Search:
         return fallback
 
     def _proved(
-        self, attempt: _Attempt, finding: Finding, version: Version, done: tuple[Step, ...]
-    ) -> Iterator[tuple[Step, ...]]:
+        self, attempt: _Attempt, finding: Finding, version: Version, done: tuple[EditStep, ...]
+    ) -> Iterator[tuple[EditStep, ...]]:
         """Each way to remove `finding`. One that needs further edits is tried only if no single edit does."""
         unfinished, is_solved = [], False
         for step in self._steps(attempt, finding, version):
@@ -154,7 +154,7 @@ class Search:
             if self.is_wanted(uncovered, step.after.code) and attempt.trials < _MOST_TRIALS:
                 yield from self._proved(attempt, uncovered, self._observed(step.after), (*done, step))
 
-    def _steps(self, attempt: _Attempt, finding: Finding, version: Version) -> Iterator[Step]:
+    def _steps(self, attempt: _Attempt, finding: Finding, version: Version) -> Iterator[EditStep]:
         for candidate in candidates_for(Fault(finding, version.code)):
             if isinstance(candidate.safety, Unsafe) and not self.allows_unsafe:
                 withheld = f"its edit is unsafe, {_NEEDS_FLAG}: {candidate.safety.reason}"
@@ -162,7 +162,7 @@ class Search:
             elif attempt.trials < _MOST_TRIALS:
                 attempt.trials += 1
                 try:
-                    yield Step(finding, candidate, version, self._edited(version, candidate))
+                    yield EditStep(finding, candidate, version, self._edited(version, candidate))
                 except (UnusableFileError, TrialError) as error:
                     attempt.reject(str(error))
 
@@ -191,7 +191,7 @@ class Search:
         return Version(replace(code, observations=trial.observations), trial, watched)
 
 
-def _is_still_there(step: Step, found: list[Finding]) -> bool:
+def _is_still_there(step: EditStep, found: list[Finding]) -> bool:
     """At the same use. If it has moved on to a later one, the edit has helped."""
     before, after, old = step.before, step.after, step.finding
     return any(

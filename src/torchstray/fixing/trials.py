@@ -20,7 +20,7 @@ from torchstray.dry_run import UnusableJobError
 from torchstray.fixing.facts import Observation, Observations
 from torchstray.fixing.jobs import Job
 from torchstray.fixing.recording import Recording, records_in
-from torchstray.fixing.values import Values
+from torchstray.fixing.values import RunValues
 from torchstray.overlay import Overlay, scratch_overlay
 from torchstray.report.finding import Location
 from torchstray.running import Outcome, UnusableProgramError
@@ -39,7 +39,7 @@ class TrialError(Exception):
 class Trial:
     outcome: Outcome
     observations: Observations
-    values: Values
+    values: RunValues
     error: str
     """The last line of stderr, if the program failed."""
 
@@ -141,7 +141,7 @@ def _trial_in(folder: Path) -> Trial:
     for record in records:
         for location, seen in record.observations.items():
             observations.setdefault(location, Observation()).merge(seen)
-    values = Values({record.name: record.summaries for record in records if record.name}, printed)
+    values = RunValues({record.name: record.summaries for record in records if record.name}, printed)
     return Trial(outcome, observations, values, last_error if outcome.status else "")
 
 

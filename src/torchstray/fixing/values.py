@@ -36,7 +36,7 @@ _ABOUT_THE_MACHINE = re.compile(
 
 
 @dataclass(frozen=True)
-class Values:
+class RunValues:
     tensors: dict[str, list[Summary]]
     """For each process, the outputs of its layers and its weights after each step, in order."""
     printed: str
@@ -45,11 +45,11 @@ class Values:
     def is_empty(self) -> bool:
         return not any(self.tensors.values()) and not _printed_numbers(self.printed)
 
-    def are_repeated_in(self, other: "Values") -> bool:
+    def are_repeated_in(self, other: "RunValues") -> bool:
         """Whether another run of the same program computed the same tensors."""
         return _same_tensors(self, other, ended_early=False)
 
-    def are_kept_in(self, edited: "Values", unsteady: frozenset[int], ended_early: bool) -> bool:
+    def are_kept_in(self, edited: "RunValues", unsteady: frozenset[int], ended_early: bool) -> bool:
         """`unsteady` lines of output are not compared. A run that `ended_early` may now go further."""
         old, new = _printed_numbers(self.printed), _printed_numbers(edited.printed)
         if len(new) < len(old) or (len(new) > len(old) and not ended_early):
@@ -57,7 +57,7 @@ class Values:
         pairs = (pair for index, pair in enumerate(zip(old, new, strict=False)) if index not in unsteady)
         return all(itertools.starmap(_are_close, pairs)) and _same_tensors(self, edited, ended_early)
 
-    def unsteady_lines(self, other: "Values") -> frozenset[int]:
+    def unsteady_lines(self, other: "RunValues") -> frozenset[int]:
         """Those that differ between two runs of the same program, such as a name with the time in it."""
         pairs = zip(_printed_numbers(self.printed), _printed_numbers(other.printed), strict=False)
         return frozenset(
@@ -65,7 +65,7 @@ class Values:
         )
 
 
-def _same_tensors(old: Values, new: Values, ended_early: bool) -> bool:
+def _same_tensors(old: RunValues, new: RunValues, ended_early: bool) -> bool:
     for process, before in old.tensors.items():
         after = new.tensors.get(process, [])
         if len(after) < len(before) or (len(after) > len(before) and not ended_early):

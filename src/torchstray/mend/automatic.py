@@ -41,7 +41,7 @@ _CARRIED = "was repaired, and now moves with its model"
 
 @contextmanager
 def repairing() -> Iterator[list[Finding]]:
-    """Gives a list that fills with one note for each cause that was mended."""
+    """Gives a list that fills with one note for each cause that was repaired."""
     with ExitStack() as patches:
         repairer = _Repairer(patches)
         repairer.watch(nn.Module, (*MODULE_CONVERSIONS, *_READS))

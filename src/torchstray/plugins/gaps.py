@@ -25,7 +25,7 @@ class KnownGap:
         return re.match(rf"{start}($|/|::|\[)", test_id) is not None
 
 
-def limit_behind(error: BaseException | None) -> BaseException | None:
+def simulator_limit_in(error: BaseException | None) -> BaseException | None:
     """The `NotSimulatedError` that `error` is, or was raised from."""
     from torchstray.devices.errors import NotSimulatedError
 

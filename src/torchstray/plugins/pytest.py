@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from torchstray.device_names import BACKENDS, NATIVE
-from torchstray.plugins.gaps import KnownGap, caught_limits_raised, limit_behind
+from torchstray.plugins.gaps import KnownGap, caught_limits_raised, simulator_limit_in
 from torchstray.plugins.switch import Setting, Switch
 from torchstray.report.statuses import UNUSABLE
 
@@ -147,7 +147,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         return
     from torchstray.plugins.excepthooks import explain
 
-    limit = limit_behind(call.excinfo.value)
+    limit = simulator_limit_in(call.excinfo.value)
     if limit is None:
         explain(call.excinfo.value)
         return

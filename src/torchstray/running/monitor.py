@@ -15,7 +15,7 @@ from torchstray.devices.simulation import Simulation
 from torchstray.diagnose.containment import contained
 from torchstray.diagnose.diagnosis import FullDiagnosis
 from torchstray.diagnose.dispatch import Watch
-from torchstray.diagnose.watches.leftovers import left_behind
+from torchstray.diagnose.watches.leftovers import harmless_strays
 from torchstray.postmortem import annotate
 from torchstray.report.finding import Finding
 from torchstray.running.child_processes import leave_if_over, options_in, stop_child
@@ -98,7 +98,9 @@ class Monitor(Watch):
         """Ask while the program's models are alive."""
         notes: list[Finding] = []
         with contained("listing harmless strays"):
-            notes = [note for model in self.diagnosis.live_objects.models() for note in left_behind(model)]
+            notes = [
+                note for model in self.diagnosis.live_objects.models() for note in harmless_strays(model)
+            ]
         asked_for: list[Finding] = self.profiles.findings() if self.profiles else []
         with contained("judging the memory"):
             asked_for += self.memories.own.findings() if self.memories else ()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchstray.selfcheck.trials import Trial
+from torchstray.selfcheck.trials import MixTrial
 
 
 def _matrix() -> torch.Tensor:
@@ -78,22 +78,22 @@ _NAMES: dict[str, Any] = {"torch": torch, "nn": nn, "F": nn.functional, "D": tor
 _NAMES |= {"put": _put, "grad": _grad, "adam": _adam}
 
 
-def groups() -> dict[str, Callable[[], Iterator[Trial]]]:
+def groups() -> dict[str, Callable[[], Iterator[MixTrial]]]:
     lines = Path(__file__).with_suffix(".txt").read_text().splitlines()
     return {line: partial(_trials, line) for line in lines if line and not line.startswith("#")}
 
 
-def trial(expression: str) -> Trial:
+def trial(expression: str) -> MixTrial:
     nodes = [node for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)]
     ordered = (node.id for node in sorted(nodes, key=lambda node: node.col_offset))
     names = list(dict.fromkeys(name for name in ordered if name in _OPERANDS))
     torch.manual_seed(0)
-    return Trial(
+    return MixTrial(
         " ".join(names),
         [_OPERANDS[name]() for name in names],
         lambda operands: eval(expression, _NAMES | dict(zip(names, operands, strict=True))),
     )
 
 
-def _trials(expression: str) -> Iterator[Trial]:
+def _trials(expression: str) -> Iterator[MixTrial]:
     yield trial(expression)

@@ -37,7 +37,7 @@ class Grade(StrEnum):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ProbeResult:
     suite: Suite
     probe: str
     real: str

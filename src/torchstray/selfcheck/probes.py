@@ -9,7 +9,7 @@ from torchstray.device_names import DEVICES_WITH_CARDS
 from torchstray.selfcheck import memory_workloads, mix_probes, move_probes, mps_probes, refusal_probes
 from torchstray.selfcheck.accelerator import Accelerator
 from torchstray.selfcheck.outcomes import Suite, describe_error, ok, unclear
-from torchstray.selfcheck.trials import DEVICES, Trial, attempt, is_telling
+from torchstray.selfcheck.trials import DEVICES, MixTrial, attempt, is_telling
 
 Probe = Callable[[], str]
 _Named = Iterator[tuple[str, Probe]]
@@ -34,7 +34,7 @@ def _mixes(accelerator: Accelerator) -> _Named:
                 yield name, partial(_mix, trial, accelerator.kind, placement)
 
 
-def _mix(trial: Trial, kind: str, placement: str) -> str:
+def _mix(trial: MixTrial, kind: str, placement: str) -> str:
     outcome, _ = attempt(trial, kind, placement)
     if placement == trial.unmixed or is_telling(outcome, attempt(trial, kind, trial.unmixed)[0]):
         return outcome

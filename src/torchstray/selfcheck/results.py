@@ -10,7 +10,7 @@ from torchstray.device_names import BACKENDS
 from torchstray.report.quantities import size
 from torchstray.report.wording import counted, printable
 from torchstray.selfcheck.accelerator import Accelerator
-from torchstray.selfcheck.outcomes import Comparison, Grade, Suite, is_ok, is_unclear, peaks_in, reason_in
+from torchstray.selfcheck.outcomes import Grade, ProbeResult, Suite, is_ok, is_unclear, peaks_in, reason_in
 
 _VERSION = 1
 _HEADINGS = {
@@ -25,14 +25,14 @@ class Results:
     accelerator: Accelerator
     versions: dict[str, str]
     """Of the software that gave the real outcomes."""
-    comparisons: list[Comparison]
+    comparisons: list[ProbeResult]
 
     @property
-    def compared(self) -> list[Comparison]:
+    def compared(self) -> list[ProbeResult]:
         return [each for each in self.comparisons if each.grade is not Grade.NOT_COMPARED]
 
     @property
-    def differences(self) -> list[Comparison]:
+    def differences(self) -> list[ProbeResult]:
         return [each for each in self.comparisons if each.grade.is_difference]
 
     def to_json(self) -> str:
@@ -92,12 +92,12 @@ class Results:
         yield f"The simulator agrees with {name} on {agreed:,} of {compared:,} probes{share}."
 
 
-def _comparison(row: object) -> Comparison:
+def _comparison(row: object) -> ProbeResult:
     match row:
         case {"suite": str(suite), "probe": str(probe), "real": str(real), "simulated": str(simulated)}:
             if Suite(suite) is Suite.MEMORY and is_ok(real):
                 peaks_in(real)
-            return Comparison(Suite(suite), probe, real, simulated)
+            return ProbeResult(Suite(suite), probe, real, simulated)
     raise ValueError("one of its probes lacks a suite, a name or an outcome")
 
 

@@ -16,9 +16,9 @@ from threading import Event
 from typing import Any
 
 from torchstray.selfcheck.accelerator import Accelerator
-from torchstray.selfcheck.outcomes import CRASHED, OUT_OF_TIME, Comparison, Suite
+from torchstray.selfcheck.outcomes import CRASHED, OUT_OF_TIME, ProbeResult, Suite
 from torchstray.selfcheck.probes import probes_for
-from torchstray.selfcheck.worker import Discovery, Probing, Task
+from torchstray.selfcheck.worker import DeviceQuery, Probing, Task
 
 _LONGEST_SILENCE = 60.0
 _WORKER = "import sys; from torchstray.selfcheck.worker import main; main(*sys.argv[1:])"
@@ -40,7 +40,7 @@ class Supervisor:
 
     def discover(self, kind: str | None) -> Accelerator | None:
         """In another process, since some devices serve only one at a time."""
-        with closing(self._answers(Discovery(kind))) as answers:
+        with closing(self._answers(DeviceQuery(kind))) as answers:
             found: Any = next(answers, OUT_OF_TIME)
         if found is OUT_OF_TIME:
             raise WorkerError("the time ran out while torch looked for a device")
@@ -52,7 +52,7 @@ class Supervisor:
         suites: Collection[Suite],
         on_start: Callable[[int], None],
         recorded: Mapping[Key, str] | None = None,
-    ) -> list[Comparison]:
+    ) -> list[ProbeResult]:
         """`on_start` gets the number of probes. `recorded` outcomes stand in for the real device's."""
         keys = [
             (suite, name) for suite in Suite if suite in suites for name in probes_for(accelerator, suite)
@@ -65,7 +65,7 @@ class Supervisor:
                 if recorded is None:
                     recorded = dict(zip(keys, self._outcomes(Probing(accelerator, True, keys)), strict=True))
                 return [
-                    Comparison(*key, recorded[key], outcome)
+                    ProbeResult(*key, recorded[key], outcome)
                     for key, outcome in zip(keys, simulated.result(), strict=True)
                 ]
             finally:

@@ -19,7 +19,7 @@ _MOST_VARIED = 6
 
 
 @dataclass(frozen=True)
-class Trial:
+class MixTrial:
     key: str
     """The same in every version of torch that has this trial."""
     operands: Sequence[torch.Tensor | torch.nn.Module]
@@ -31,7 +31,7 @@ class Trial:
         with warnings.catch_warnings(action="ignore"):
             return self.call(moved)
 
-    def differentiated(self) -> "Trial":
+    def differentiated(self) -> "MixTrial":
         """The same call, whose result is the gradient of each operand that can have one."""
 
         def call(operands: list[Any]) -> Any:
@@ -41,7 +41,7 @@ class Trial:
             outputs = [output.sum() for output in tensors_of(self.call(operands)) if output.requires_grad]
             return torch.autograd.grad(outputs, leaves, allow_unused=True)
 
-        return Trial(self.key, self.operands, call)
+        return MixTrial(self.key, self.operands, call)
 
     @property
     def unmixed(self) -> str:
@@ -59,7 +59,7 @@ class Trial:
         return list(dict.fromkeys(spread))
 
 
-def attempt(trial: Trial, kind: str, placement: str) -> tuple[str, Any]:
+def attempt(trial: MixTrial, kind: str, placement: str) -> tuple[str, Any]:
     """The outcome, as `ok DEVICE` or the first line of the error, and the result."""
     try:
         result = trial.run([DEVICES[kind][letter] for letter in placement])
@@ -68,7 +68,7 @@ def attempt(trial: Trial, kind: str, placement: str) -> tuple[str, Any]:
     return " ".join(["ok", *dict.fromkeys(str(tensor.device) for tensor in tensors_of(result))]), result
 
 
-def attempt_on_cpu(trial: Trial) -> tuple[str, Any]:
+def attempt_on_cpu(trial: MixTrial) -> tuple[str, Any]:
     return attempt(trial, "cuda", "c" * len(trial.operands))
 
 

@@ -28,7 +28,7 @@ _BROKEN_CUDNN = "CUDNN_STATUS_NOT_INITIALIZED"
 
 
 @dataclass(frozen=True)
-class Discovery:
+class DeviceQuery:
     """Answers with the real accelerator, or with null."""
 
     kind: str | None
@@ -79,7 +79,7 @@ class Probing:
                 yield probe()
 
 
-Task = Discovery | Probing
+Task = DeviceQuery | Probing
 
 
 def main(task_file: str, answer_file: str) -> None:

@@ -18,7 +18,7 @@ from torchstray.diagnose.findings import first_line
 from torchstray.diagnose.memory.catching import is_search, would_be_handled
 from torchstray.diagnose.memory.leaks import Leaks, leak_finding
 from torchstray.diagnose.memory.model_calls import ModelCalls
-from torchstray.diagnose.memory.out_of_memory import Failure, caught_finding, out_of_memory_finding
+from torchstray.diagnose.memory.out_of_memory import FailedAllocation, caught_finding, out_of_memory_finding
 from torchstray.diagnose.memory.summary import fit_of, summary_of
 from torchstray.diagnose.watches.live_objects import LiveObjects, tensors_in
 from torchstray.report.finding import Finding, Location
@@ -33,9 +33,9 @@ class MemoryWatch(Watch):
 
     def __init__(self, live_objects: LiveObjects) -> None:
         self._live_objects = live_objects
-        self._failures: dict[torch.device, Failure] = {}
+        self._failures: dict[torch.device, FailedAllocation] = {}
         """The first on each GPU that the program does not handle."""
-        self._handled: list[Failure] = []
+        self._handled: list[FailedAllocation] = []
         self._steps: dict[int, int] = {}
         """By the optimizer's id."""
         self._searches: dict[Location | None, bool] = {}
@@ -50,7 +50,7 @@ class MemoryWatch(Watch):
         machine.cleanup.enter_context(patched([self._calls.patch()]))
 
     def on_out_of_memory(self, event: OutOfMemory) -> None:
-        failure = Failure(event.device, first_line(event.error), user_location())
+        failure = FailedAllocation(event.device, first_line(event.error), user_location())
         if would_be_handled(frames()):
             self._handled.append(failure)
             raise event.error

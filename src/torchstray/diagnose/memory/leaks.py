@@ -15,7 +15,7 @@ from torchstray.devices.cuda.memory.tracker import MemoryTracker
 from torchstray.devices.events import Loop
 from torchstray.diagnose.findings import finding_at
 from torchstray.diagnose.memory.keepers import Keeper, find_keeper
-from torchstray.diagnose.memory.out_of_memory import Failure
+from torchstray.diagnose.memory.out_of_memory import FailedAllocation
 from torchstray.report.finding import Finding, Location, Severity
 from torchstray.report.quantities import size
 from torchstray.rules import Rule
@@ -175,7 +175,7 @@ def _leftovers(gpu: GpuMemory, marks: Sequence[_Mark], growth: int) -> list[Allo
     return sorted(older if older and is_enough else made, key=lambda each: each.number)
 
 
-def leak_finding(leak: Leak, gpu: GpuMemory, failure: Failure | None) -> Finding:
+def leak_finding(leak: Leak, gpu: GpuMemory, failure: FailedAllocation | None) -> Finding:
     keeper = leak.keeper
     is_shown = failure is not None or (keeper is not None and leak.total is not None)
     subject = f"`{keeper.name}` keeps" if keeper else "something keeps"

@@ -26,7 +26,7 @@ _MUCH_IN_GAPS = 0.15
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedAllocation:
     """An allocation that there was no room for."""
 
     device: torch.device
@@ -35,7 +35,11 @@ class Failure:
 
 
 def out_of_memory_finding(
-    gpu: GpuMemory, summary: DeviceMemory, call: ModelCall | None, failure: Failure | None, is_compiled: bool
+    gpu: GpuMemory,
+    summary: DeviceMemory,
+    call: ModelCall | None,
+    failure: FailedAllocation | None,
+    is_compiled: bool,
 ) -> Finding:
     allocations = gpu.history.at_peak()
     is_whole_need = gpu.has_overflowed or failure is None
@@ -55,7 +59,9 @@ def out_of_memory_finding(
     )
 
 
-def caught_finding(failures: Sequence[Failure], has_stepped: bool, has_called_a_model: bool) -> Finding:
+def caught_finding(
+    failures: Sequence[FailedAllocation], has_stepped: bool, has_called_a_model: bool
+) -> Finding:
     """A search for a batch size is no fault. A loop that skips every batch is."""
     is_stuck = len(failures) > 1 and not (has_stepped or has_called_a_model)
     return finding_at(

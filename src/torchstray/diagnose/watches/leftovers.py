@@ -54,7 +54,7 @@ def _changed_since_first_use(result: Tensor, source: Tensor) -> bool:
     return history.source_version != version_of(source)
 
 
-def left_behind(model: ModelIndex) -> Iterator[Finding]:
+def harmless_strays(model: ModelIndex) -> Iterator[Finding]:
     """Notes, since another branch of the program may use them. A harmful one has a graver finding already."""
     devices = {device_of(reference.value) for reference in model.registered}
     if len(devices) != 1 or (device := devices.pop()).type in ("cpu", "meta"):
