@@ -44,6 +44,15 @@ def test_the_exit_status_and_the_output_file(script, source, status, count):
     assert len(json.loads(script.with_name("report.json").read_text())["findings"]) == count
 
 
+@pytest.mark.parametrize(("later", "entries"), [("raise OSError('no data')", 1), ("import torch", 0)])
+def test_only_a_program_that_ends_well_takes_entries_off_the_baseline(script, later, entries):
+    words = ["run", "--baseline", "known.json", "--write-baseline", "train.py"]
+    for source in (STRAY, f"{later}; torch.ones(1).cuda()"):
+        script.write_text(source)
+        CliRunner().invoke(main, words)
+    assert len(json.loads(script.with_name("known.json").read_text())["entries"]) == entries
+
+
 @pytest.mark.parametrize(
     ("words", "named"),
     [

@@ -96,7 +96,8 @@ def dry_run(
     except dry_running.UnusableJobError as error:
         raise UnusableInput(str(error)) from None
     click.echo(err=True)  # A progress bar may have left its line open.
-    status = reporting.publish(replace(result.report, summary=result.report.summary + fixed))
+    report = replace(result.report, summary=result.report.summary + fixed)
+    status = reporting.publish(report, has_failed=bool(result.status))
     sys.exit(status or result.status)
 
 

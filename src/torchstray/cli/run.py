@@ -85,7 +85,8 @@ def run(
     )
 
     def publish(outcome: "Outcome") -> int:
-        status = reporting.publish(replace(outcome.report, summary=outcome.report.summary + fixed))
+        report = replace(outcome.report, summary=outcome.report.summary + fixed)
+        status = reporting.publish(report, has_failed=bool(outcome.status))
         return outcome.status or status
 
     try:

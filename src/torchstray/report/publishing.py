@@ -1,6 +1,7 @@
 """From what a command found to what its user gets: the filters, the baseline, the format, the status."""
 
 import sys
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,14 +38,14 @@ class Reporting:
         comments = IgnoreComments(sources or Sources(directory=self.directory))
         return finding.rule in self.settings.rules and not comments.silence(finding)
 
-    def publish(self, report: Report, sources: Sources | None = None) -> int:
-        """Filter `report`, write it, and return the exit status."""
+    def publish(self, report: Report, sources: Sources | None = None, *, has_failed: bool = False) -> int:
+        """Filter `report`, write it, and return the exit status. `has_failed` is about the user's program."""
         sources = sources or Sources(directory=self.directory)
         report = self._filtered(report, sources)
         with suppress(Exception):  # The program may have closed, removed or replaced it.
             sys.stdout.flush()  # In a log of both streams, the program's own output comes first.
         try:
-            report = self._beyond_baseline(report, sources)
+            report = self._beyond_baseline(report, sources, has_failed or bool(report.faults))
             self._write(report, sources)
         except SettingError as error:
             # The work may have taken hours, so its result is shown rather than lost.
@@ -61,11 +62,14 @@ class Reporting:
         kept = (each for each in shown if each.rule in rules and not comments.silence(each))
         return replace(report, findings=tuple(kept))
 
-    def _beyond_baseline(self, report: Report, sources: Sources) -> Report:
+    def _beyond_baseline(self, report: Report, sources: Sources, is_partial: bool) -> Report:
+        """A partial report only adds to the baseline, since it may have missed what is there."""
         if (baseline := self.baseline) is None:
             return report
         if self.write_baseline:
-            baseline = baseline.accepting(report.findings, self.settings.rules, sources)
+            accepted = baseline.accepting(report.findings, self.settings.rules, sources)
+            kept = baseline.entries if is_partial else Counter()
+            baseline = replace(accepted, entries=accepted.entries | kept)
             baseline.write()
             self._say(f"Wrote the baseline {sources.name(str(baseline.file))}.")
         new = baseline.new(report.findings, sources)
