@@ -15,6 +15,7 @@ from torch import nn
 
 from torchstray.compat.frames import is_internal, is_ours
 from torchstray.compat.modules import CALL_CODE
+from torchstray.library_folders import is_in_library_folder
 from torchstray.report.finding import Location
 from torchstray.state.contents import ATOMS
 
@@ -42,12 +43,11 @@ class Phase(Enum):
 @functools.cache
 def is_installed(file: str) -> bool:
     """Whether the file belongs to a library, which the user cannot be asked to edit."""
-    path = Path(file)
     return (
         is_internal(file)
         or file.startswith("<frozen")
-        or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-        or path.is_relative_to(_STANDARD_LIBRARY)
+        or is_in_library_folder(file)
+        or Path(file).is_relative_to(_STANDARD_LIBRARY)
     )
 
 

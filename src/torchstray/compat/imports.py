@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from torchstray.compat.parsing import parse
+from torchstray.library_folders import is_in_library_folder
 
 _GO_BETWEENS = ("torchstray", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 _CATCH_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
@@ -74,7 +75,7 @@ def _package_of(frame: FrameType) -> str:
 
 
 def _library_of(frame: FrameType) -> str | None:
-    return _package_of(frame) if "-packages" in frame.f_code.co_filename else None
+    return _package_of(frame) if is_in_library_folder(frame.f_code.co_filename) else None
 
 
 def _catches_import_error(frame: FrameType) -> bool:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torchstray.dry_run.journal import Reached
 from torchstray.dry_run.launching import Launch
+from torchstray.library_folders import is_in_library_folder
 from torchstray.overlay import Change, Search
 
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _LIBRARIES_THAT_RESUME = ("trainer_utils.py", "checkpoint.py")
 """Other libraries look only to avoid a name that is taken."""
 _CHECKPOINTS = {".safetensors", ".ckpt", ".pkl", ".pickle", ".npz", ".distcp"}
@@ -22,7 +22,7 @@ def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached
     for search in searches:
         file, suffixes = Path(search.file), {path.suffix for path in search.written}
         may_resume = file.name in _LIBRARIES_THAT_RESUME or Reached.LIBRARY_SEARCH in reached
-        if not (may_resume or _LIBRARY_FOLDERS.isdisjoint(file.parts)):
+        if is_in_library_folder(search.file) and not may_resume:
             continue
         is_pointer = search.path in search.written and search.path.name.startswith(_POINTERS)
         if suffixes & _CHECKPOINTS or (

@@ -18,6 +18,7 @@ from torchstray.devices import machine as machines
 from torchstray.devices.backend import Function
 from torchstray.devices.machine import Machine
 from torchstray.devices.replacing import around, around_internal, not_simulated, replace_functions, returns
+from torchstray.library_folders import is_in_library_folder
 
 _REASON = "A simulation never touches real hardware."
 _MODULES = {
@@ -61,7 +62,7 @@ def missed_devices() -> list[str]:
 
 def _is_available(kind: str, machine: Machine) -> bool:
     caller, missed = frame_beyond_ours(), machine.part(_Missed)
-    is_library = caller is None or "-packages" in caller.f_code.co_filename
+    is_library = caller is None or is_in_library_folder(caller.f_code.co_filename)
     if kind in BACKENDS and kind not in missed and not is_library:
         missed.append(kind)
     return False

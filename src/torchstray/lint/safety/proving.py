@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
+from torchstray.library_folders import LIBRARY_FOLDERS
 from torchstray.lint.files.discovery import discover
 from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
@@ -13,7 +14,6 @@ from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.verdict import Claim, NotShownError, Safe, Safety, Unsafe
 
 _PACKAGING_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
-_INSTALLED = ("site-packages", "dist-packages")
 _MAX_FILES = 20_000
 _MAX_HELD_CHARACTERS = 10_000_000
 """Past this much source the trees are dropped, so that memory does not grow with the project."""
@@ -68,7 +68,7 @@ def project_root(file: Path) -> Path:
     """The repository around `file`, or else its distribution, the working directory, or its package."""
     package = file.parent
     while (package / "__init__.py").is_file() and package.parent != package:
-        if package.parent.name in _INSTALLED:
+        if package.parent.name in LIBRARY_FOLDERS:
             return package
         package = package.parent
     above = [
