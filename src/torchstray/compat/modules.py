@@ -79,6 +79,6 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def add_own_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
-    """A forward pre-hook for a shallow copy, which shares its table of hooks, or for a ScriptModule."""
-    hooks = [*_table(module, "_forward_pre_hooks").items(), (-1, hook)]
+    """Put a first pre-hook on a ScriptModule, or on a copy or replica that shares its table of hooks."""
+    hooks = [(-id(hook), hook), *_table(module, "_forward_pre_hooks").items()]
     vars(module)["_forward_pre_hooks"] = OrderedDict(hooks)

@@ -59,12 +59,6 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
         return tables + [table for each in parameters if (table := getattr(each, "_backward_hooks", None))]
 
 
-def add_own_pre_hook(replica: nn.Module, hook: Callable[..., None]) -> None:
-    """A replica shares its table of hooks with the original, until it is given its own."""
-    replica._forward_pre_hooks = replica._forward_pre_hooks.copy()
-    replica.register_forward_pre_hook(hook, prepend=True)
-
-
 def remove_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     table = module._forward_pre_hooks
     for key in [key for key, found in table.items() if found is hook]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchstray.compat.modules import own_buffers, own_children, own_parameters
-from torchstray.compat.registration import REPLICATE, add_own_pre_hook, remove_pre_hook, replicated_parameters
+from torchstray.compat.modules import add_own_pre_hook, own_buffers, own_children, own_parameters
+from torchstray.compat.registration import REPLICATE, remove_pre_hook, replicated_parameters
 from torchstray.mend.methods import overrides_in
 from torchstray.mend.plan import MovePlan
 from torchstray.mend.policy import is_module, is_tensor
