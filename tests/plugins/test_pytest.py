@@ -201,7 +201,7 @@ def test_the_marker_and_the_fixture_simulate_one_test_and_native_overrides_the_i
     """
     output = run_pytest("--torchstray=native", ini="torchstray = xla", test_some=source).stdout
     assert "1 failed, 3 passed, 2 errors" in output, output
-    assert "@pytest.mark.torchstray: Cannot simulate 'tpu'. Choose from: cuda, xla." in output
+    assert "@pytest.mark.torchstray: Cannot simulate 'tpu'. Choose from: cuda, xla, mps." in output
     assert "unexpected keyword argument 'count'" in output
     assert "torchstray: error[device-mismatch]: `empty` is on meta" in output
 
@@ -209,7 +209,7 @@ def test_the_marker_and_the_fixture_simulate_one_test_and_native_overrides_the_i
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("-otorchstray=gpu", "there is no device 'gpu'. Choose from: cuda, xla, native."),
+        ("-otorchstray=gpu", "there is no device 'gpu'. Choose from: cuda, xla, mps, native."),
         ("-otorchstray_not_simulated=no", "torchstray_not_simulated must be skip or fail, not 'no'."),
         ("--torchstray-gpus=two", "the number of GPUs must be a whole number, not 'two'."),
     ],
