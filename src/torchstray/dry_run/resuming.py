@@ -1,5 +1,7 @@
 """Whether a job would resume from what it saved."""
 
+import linecache
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -15,6 +17,8 @@ _CHECKPOINTS = {".safetensors", ".ckpt", ".pkl", ".pickle", ".npz", ".distcp"}
 _NO_CHECKPOINTS = {".log", ".txt", ".csv", ".tsv", ".jsonl", ".png", ".jpg", ".gif", ".mp4", ".wav", ".yaml"}
 _POINTERS = ("latest", "last", "checkpoint")
 """How the name of a text file begins that says which checkpoint is the newest."""
+_ONLY_REMOVES = re.compile(r" *if .*:.*\n( +)\S*\b(remove|unlink|rmtree)\(.*\n(?!\1)")
+_MOST_LINES = 10
 
 
 def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached]) -> Path | None:
@@ -22,7 +26,7 @@ def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached
     for search in searches:
         file, suffixes = Path(search.file), {path.suffix for path in search.written}
         may_resume = file.name in _LIBRARIES_THAT_RESUME or Reached.LIBRARY_SEARCH in reached
-        if is_in_library_folder(search.file) and not may_resume:
+        if (is_in_library_folder(search.file) and not may_resume) or _makes_room(search):
             continue
         is_pointer = search.path in search.written and search.path.name.startswith(_POINTERS)
         if suffixes & _CHECKPOINTS or (
@@ -30,6 +34,12 @@ def place_to_resume_from(searches: Iterable[Search], reached: Collection[Reached
         ):
             return search.path
     return None
+
+
+def _makes_room(search: Search) -> bool:
+    """Whether it is like `if exists(path): remove(path)`."""
+    lines = linecache.getlines(search.file)[search.line - 1 : search.line + _MOST_LINES]
+    return bool(_ONLY_REMOVES.match("".join(line for line in lines if line.partition("#")[0].strip())))
 
 
 def has_resumed(second: Launch, changes: Iterable[Change]) -> bool:
