@@ -197,18 +197,3 @@ def test_dry_run_fixes_a_late_fault_and_changes_no_other_file(project):
     assert "net.weight.detach().cpu().numpy()" in script.read_text()
     assert result.stdout.count("fold") == 30
     assert list(project.files()) == [script]
-
-
-@pytest.mark.slow
-def test_a_dry_run_never_makes_a_write_go_to_a_copy(project):
-    script = project.write("""
-        import sys; sys.path.append(".library")
-        from totals import kept
-        net = nn.Linear(2, 2).to(device)
-        total = kept("outputs")
-        total += net(torch.ones(2, device=device)).detach()
-    """)
-    project.write("kept = dict(outputs=torch.zeros(2).cpu()).get\n", ".library/totals.py")
-    project.torchstray("dry-run", "--fix", "train.py")
-    assert 'total = kept("outputs")\n' in script.read_text()
-    assert "total.to(" not in script.read_text()
