@@ -1,4 +1,4 @@
-"""How `nn.Module` converts its tensors. All of `to`, `cuda`, `half` and kin end in the private `_apply`."""
+"""How `nn.Module` converts its tensors. `to`, `cuda`, `half` and the like all end in `_apply`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -89,7 +89,7 @@ SET_DEFAULT_TENSOR_TYPE = Internal(
 DEFAULT_DEVICE_TYPE = Internal(
     "torch._C", "_get_default_device", "A tensor prints its device only if that is not the default."
 )
-TENSOR_CLASSES = Internal("torch", "_tensor_classes", "The only list of `torch.FloatTensor` and its kin.")
+TENSOR_CLASSES = Internal("torch", "_tensor_classes", "The only list of `torch.FloatTensor` and the like.")
 SCRIPT_METHOD_CALL = Internal("torch._C", "ScriptMethod.__call__", "No mode sees inside TorchScript.")
 SCRIPT_FUNCTION_CALL = Internal("torch._C", "ScriptFunction.__call__", "No mode sees inside TorchScript.")
 HAS_GLOBAL_HOOK = Internal(

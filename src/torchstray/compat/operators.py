@@ -184,7 +184,7 @@ def _defaults(overload: Any) -> tuple[tuple[str, Any], ...]:
 
 
 def _composite_kernel(overload: Any) -> Callable[..., Any] | None:
-    # `prim::device` and its kin have a schema, but the dispatcher has never heard of them.
+    # `prim::device` and the like have a schema, but the dispatcher has never heard of them.
     if not torch._C._dispatch_has_kernel(overload.name()) or overload.has_kernel_for_dispatch_key(_Key.CPU):
         return None
     key = next(filter(overload.has_kernel_for_dispatch_key, _COMPOSITE_KEYS), None)

@@ -116,7 +116,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Transfer:
-    """A copy from one device to another, by `to`, `cuda`, `copy_` or any of their kin."""
+    """A copy from one device to another, by `to`, `cuda`, `copy_` or the like."""
 
     source: Operand
     result: Operand

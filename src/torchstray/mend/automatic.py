@@ -30,11 +30,11 @@ from torchstray.rules.names import MODULE_CONVERSIONS, MOVES
 _READS = ("named_parameters", "state_dict", "load_state_dict", "train")
 
 _TRAINED = "was repaired, and now moves, trains and is saved with its model"
-_FATES = {
+_OUTCOMES = {
     Rule.UNREGISTERED_MODULE: _TRAINED,
     Rule.UNREGISTERED_PARAMETER: _TRAINED,
     Rule.DEMOTED_PARAMETER: _TRAINED,
-    Rule.STALE_ALIAS: "was repaired, and now stays the same data as `{twin}` in a move",
+    Rule.STALE_ALIAS: "was repaired, and now stays the same data as `{alias}` in a move",
 }
 _CARRIED = "was repaired, and now moves with its model"
 
@@ -135,6 +135,6 @@ def _was_left(stray: Stray) -> bool:
 
 def _note_for(stray: Stray) -> Finding:
     finding = finding_for(
-        stray, Severity.NOTE, _FATES.get(stray.rule, _CARRIED).format(twin=stray.aliased_path)
+        stray, Severity.NOTE, _OUTCOMES.get(stray.rule, _CARRIED).format(alias=stray.aliased_path)
     )
     return replace(finding, detail="The repair lasts for this run only. The source is unchanged.")

@@ -49,7 +49,7 @@ _FOREIGN_SUFFIXES = (
 
 
 def is_foreign(kind: type) -> bool:
-    """Whether objects of this type are datasets, loaders, optimizers, trainers, imported modules or kin."""
+    """Whether objects of this type are datasets, loaders, optimizers, trainers, imports or the like."""
     if issubclass(kind, nn.Module):
         return False
     if str(kind.__module__).startswith("torch.distributed.") and not issubclass(kind, Tensor):

@@ -1,4 +1,4 @@
-"""Copies between devices: `to` and its kin, `copy_`, and pinning."""
+"""Copies between devices: `to` and the like, `copy_`, and pinning."""
 
 from collections.abc import Callable
 from functools import partial

@@ -21,7 +21,7 @@ from torchstray.devices.mixing.calls import (
 
 
 def _recurrence(call: Call) -> Refusal | None:
-    """`torch.lstm` and its kin take (input, hx, params), or (data, batch_sizes, hx, params) if packed."""
+    """`torch.lstm` and the like take (input, hx, params), or (data, batch_sizes, hx, params) if packed."""
     packed = not isinstance(call.values.get("fourth"), bool)
     hidden, parameters = ("third", "fourth") if packed else ("second", "third")
     for name, role in ((hidden, "hidden"), (parameters, "parameter")):

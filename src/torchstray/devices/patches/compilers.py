@@ -113,11 +113,11 @@ def _script(machine: Machine, original: Function, /, *args: Any, **kwargs: Any) 
     if not isinstance(target, nn.Module) or isinstance(target, torch.jit.ScriptModule):
         return target
     # Like a real ScriptModule, it is a second object with the same weights.
-    twin = copy.copy(target)
-    vars(twin)[_REALLY_COMPILE] = partial(_really_compile, original, args, kwargs)
-    vars(twin)["save"] = partial(torch.jit.save, twin)
-    vars(twin)["original_name"] = type(target).__name__
-    return twin
+    scripted = copy.copy(target)
+    vars(scripted)[_REALLY_COMPILE] = partial(_really_compile, original, args, kwargs)
+    vars(scripted)["save"] = partial(torch.jit.save, scripted)
+    vars(scripted)["original_name"] = type(target).__name__
+    return scripted
 
 
 def _is_script_module(machine: Machine, original: Function, kind: type, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Constructors that no mode sees: `from_numpy`, `torch.Tensor(3)`, `torch.cuda.FloatTensor` and kin."""
+"""Constructors that no mode sees: `from_numpy`, `torch.Tensor(3)`, `torch.cuda.FloatTensor` and the like."""
 
 import sys
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ _LEGACY_CUDA = (
 
 
 class _TensorType(type):
-    """The class of a stand-in for `torch.FloatTensor` or one of its kin."""
+    """The class of a stand-in for `torch.FloatTensor` or the like."""
 
     real: Any
     on_cpu: Any

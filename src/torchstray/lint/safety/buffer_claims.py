@@ -51,10 +51,10 @@ class CanBeBuffer(Claim):
             raise code.doubt(statement, f"may assign {what}")
         cls = class_of_self(code, target.value)
         if cls and span not in self.in_constructor | self.later and not isinstance(statement, ast.AugAssign):
-            is_heir = cls in subclasses(code, self.attribute.cls(code))[1:]
+            is_subclass = cls in subclasses(code, self.attribute.cls(code))[1:]
             call = base_constructor_call(cls)
             if not (
-                is_heir
+                is_subclass
                 and call
                 and scope_of(code, target) is cls.own["__init__"].node
                 and call.lineno < statement.lineno
@@ -97,10 +97,10 @@ def base_constructor_call(cls: Class) -> ast.stmt | None:
     return None
 
 
-def _starts_with_base_constructor(heir: Class, base: Class) -> bool:
-    call = base_constructor_call(heir)
+def _starts_with_base_constructor(subclass: Class, base: Class) -> bool:
+    call = base_constructor_call(subclass)
     return (
-        base in heir.lineage
+        base in subclass.lineage
         and call is not None
-        and call in getattr(heir.own["__init__"].node, "body", ())[:2]
+        and call in getattr(subclass.own["__init__"].node, "body", ())[:2]
     )
