@@ -23,6 +23,13 @@ def test_a_checkpoint_is_small_and_keeps_what_is_real(state, tmp_path):
     assert not has_real_values(loaded["loss"])
 
 
+def test_a_loaded_checkpoint_of_real_values_can_be_written_over(tmp_path):
+    torch.save(torch.arange(3_000_000), tmp_path / "last.pt")
+    loaded = torch.load(tmp_path / "last.pt")
+    torch.save(loaded, tmp_path / "last.pt")
+    assert torch.load(tmp_path / "last.pt")[-1] == 2_999_999
+
+
 def test_map_location_is_honoured(state, tmp_path):
     torch.save(state, tmp_path / "last.pt")
     assert torch.load(tmp_path / "last.pt", map_location="cpu")["weight"].is_cpu

@@ -77,9 +77,8 @@ class _Writer:
 def _write_archive(machine: Machine, original: Function, value: Any, archive: Any, /, *args: Any) -> None:
     writer = _Writer(archive)
     original(value, writer, *args)
-    if writer.index:
-        text = json.dumps(writer.index)
-        archive.write_record(_INDEX, text, len(text))
+    text = json.dumps(writer.index)
+    archive.write_record(_INDEX, text, len(text))
 
 
 class _Reader:
@@ -103,6 +102,7 @@ class _Reader:
 def _read_archive(machine: Machine, original: Function, archive: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not archive.has_record(_INDEX):
         return original(archive, *args, **kwargs)
+    # It is read and not mapped, because the job may write over it while its tensors are in use.
     return original(_Reader(archive), *args, **kwargs | {"overall_storage": None})
 
 
