@@ -194,6 +194,7 @@ def test_the_findings_are_those_of_run(launch, tmp_path, example):
 def test_a_signal_gives_the_report_so_far(dry_run, name):
     finished = dry_run(f"""
         import signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts by ignoring it.
         model(torch.ones(4))
         os.kill(os.getppid(), signal.{name})
         time.sleep(200)
