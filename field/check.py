@@ -18,13 +18,19 @@ from pathlib import Path
 CACHE = Path(__file__).resolve().parents[1] / ".cache" / "field-check" / "projects"
 VERDICTS = json.loads(Path(__file__).with_name("check_verdicts.json").read_text())
 RESEARCH = (
-    "facexlib==0.3.0",
-    "flgo==0.4.4",
-    "openhgnn==0.7.0",
-    "salesforce-lavis==1.0.2",
-    "semilearn==0.3.2",
+    "easy-tpp==0.3.0",
+    "mace-torch==0.3.16",
+    "pykan==0.2.8",
+    "so-vits-svc-fork==4.2.30",
+    "torch-ecg==0.0.33",
 )
-LIBRARIES = ("mmpose==1.3.2", "opacus==1.6.0", "pytorch-tabular==1.2.0", "sbi==0.28.0", "tianshou==2.1.0")
+LIBRARIES = (
+    "kraken==7.1.1",
+    "mmpretrain==1.2.0",
+    "neuraloperator==2.0.0",
+    "python-doctr==1.1.0",
+    "torch-uncertainty==0.13.0",
+)
 DOWNLOAD = ("-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "--ignore-requires-python")
 
 
