@@ -10,6 +10,8 @@ from torch.autograd.function import BackwardCFunction
 
 from torchstray.compat.storage import disable_torch_function
 
+_SHOWS_PACKED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
+
 running_node = torch._C._current_autograd_node
 """The node that this thread is running, or None."""
 
@@ -42,16 +44,23 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def saved_by(node: Any) -> Iterator[Tensor]:
-    """The tensors that a node still keeps for backward. It runs no hook, so nothing is recomputed."""
+def saved_by(node: Any, *, may_have_hooks: bool) -> Iterator[Tensor]:
+    """The tensors that a node still keeps for backward. It runs no hook, so nothing is recomputed.
+
+    Older versions show a saved tensor only by unpacking it. There, none is found if it may have a hook.
+    """
+    if may_have_hooks and not _SHOWS_PACKED_TENSORS:
+        return
     kind: Any = type(node)
     for name in _saved_names(kind):
         try:
-            saved = getattr(node, name)
-        except RuntimeError:  # A list of them was freed by backward.
+            saved = getattr(node, name if _SHOWS_PACKED_TENSORS else name.removeprefix("_raw"), None)
+        except RuntimeError:  # It was freed by backward.
             continue
-        packed = (each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
-        yield from (each for each in packed if isinstance(each, Tensor))
+        for each in saved if isinstance(saved, tuple) else [saved]:
+            tensor = getattr(each, "data", None) if _SHOWS_PACKED_TENSORS else each
+            if isinstance(tensor, Tensor):
+                yield tensor
 
 
 @cache

@@ -74,6 +74,8 @@ class Machine:
         """Added when a program first needs one, so that other programs do not pay for it."""
         self.thread = _ThreadState()
         self.operations = 0
+        self.has_saved_tensor_hooks = False
+        """Whether the program has used any, as checkpointing does."""
         self.cleanup = ExitStack()
         """Closed when the simulation ends."""
         self.hooks = OperatorHooks(self.cleanup)

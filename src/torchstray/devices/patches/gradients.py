@@ -187,6 +187,7 @@ def _check_returned(
 def _push_saved_tensor_hooks(
     machine: Machine, original: Function, /, pack: Function, unpack: Function
 ) -> Any:
+    machine.has_saved_tensor_hooks = True
     # Checkpointing is common, and its hooks never ask for a device.
     if is_on() and getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         machine.wrap_calls(_presume_results)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchstray.analysis.stack import frames, is_installed, variables_of
 from torchstray.compat.autograd import nodes_behind, saved_by
 from torchstray.compat.frames import is_ours
+from torchstray.devices import machine as machines
 from torchstray.devices.cuda.memory.history import Allocation
 from torchstray.devices.cuda.memory.tracker import allocations_held_by
 from torchstray.diagnose.memory.keeping_lines import keeping_line
@@ -93,7 +94,10 @@ def _names_that_reach(leaked: set[Allocation]) -> list[_Name]:
 
 
 def _held_by(tensor: Tensor, leaked: set[Allocation]) -> tuple[set[Allocation], set[Allocation]]:
-    saved = (each for node in nodes_behind([tensor]) for each in saved_by(node))
+    may_have_hooks = machines.running is None or machines.running.has_saved_tensor_hooks
+    saved = (
+        each for node in nodes_behind([tensor]) for each in saved_by(node, may_have_hooks=may_have_hooks)
+    )
     in_graph = (allocation for each in saved for allocation in allocations_held_by(each))
     return leaked.intersection(allocations_held_by(tensor)), leaked.intersection(in_graph)
 
