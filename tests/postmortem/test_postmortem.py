@@ -119,7 +119,7 @@ def test_an_input_that_was_never_moved(blamed_as_marked, xla):
 
 def test_a_model_that_was_never_moved(error_of, xla):
     (finding,) = annotate(error_of("net = nn.Linear(4, 4)\nnet(torch.ones(2, 4, device=device))", xla))
-    assert finding.help == "net.to(device)"
+    assert finding.help == "net.to(device)  # after this line"
 
 
 def test_a_gradient_that_cannot_be_delivered(blamed_as_marked, xla):

@@ -39,7 +39,7 @@ def test_a_replay_reports_each_difference_and_writes_a_file(recording, tmp_path)
     result = selfcheck("--replay", recording(real), "--output", tmp_path / "new.json")
     assert result.exit_code == 1, result.output
     assert "refuses what the real device runs:\n  [mixes] x @ y " in result.stdout
-    assert "runs what the real device refuses:\n  [mixes] x + s " in result.stdout
+    assert "does not refuse what the real device refuses:\n  [mixes] x + s " in result.stdout
     assert result.stdout.endswith("The simulator agrees with Some\\nGPU on 2 of 4 probes (50%).\n")
     grades = [each["grade"] for each in json.loads((tmp_path / "new.json").read_text())["probes"]]
     assert grades == ["same", "other-words", "missed", "false-alarm"]
