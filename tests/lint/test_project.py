@@ -208,3 +208,43 @@ def test_a_guess_about_callers_is_only_a_note_in_a_large_library(check, count, w
     """
     checker = check({f"grid{index}.py": cache for index in range(count)})
     assert (len(checker.diagnostics), len(paths(checker))) == (count, warnings)
+
+
+MOVES_A_MODEL = {"train.py": "import torch\nmodel = torch.load('model.pt')\nmodel.to('cuda')"}
+CUTOUT = """
+    import torch
+    class Cutout(torch.nn.Module):
+        def forward(self, {name}: torch.Tensor):
+            return {name} * torch.ones(8, 8)
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "reported"),
+    [
+        ("transforms/cutout.py", "img", 0),
+        ("augmentations.py", "image", 0),
+        ("transforms/coupling.py", "x", 1),
+        ("models/cutout.py", "img", 1),
+    ],
+)
+def test_a_transform_of_images_is_taken_to_run_in_the_data_loader(check, file, name, reported):
+    assert len(paths(check({file: CUTOUT.format(name=name)} | MOVES_A_MODEL))) == reported
+
+
+@pytest.mark.parametrize(
+    ("index", "step", "reported"), [("0", "pass", 0), ("0", "self.ids.add_(1)", 1), (":2", "pass", 1)]
+)
+def test_one_element_of_a_constant_buffer_may_stay_behind(check, index, step, reported):
+    net = f"""
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("ids", torch.arange(4))
+                self.first = self.ids[{index}]
+            def forward(self, x):
+                {step}
+                return x + self.first
+    """
+    assert len(paths(check({"net.py": net} | MOVES_A_MODEL))) == reported

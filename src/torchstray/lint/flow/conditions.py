@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import replace
+from itertools import takewhile
 
 from torchstray.lint.files.source import Source
 from torchstray.lint.flow.frame import Frame
@@ -102,8 +103,27 @@ def _decide_by_constant(test: ast.expr, frame: Frame) -> bool | None:
             return bool(value.value) if type(value) is Const and not is_text(value) else None
         case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
             value = frame.names.get(name)
-            return (value.value is None) == isinstance(operator, ast.Is) if type(value) is Const else None
+            if type(value) is Const:
+                return (value.value is None) == isinstance(operator, ast.Is)
+            if _was_given_a_fallback(name, test, frame):
+                return isinstance(operator, ast.IsNot)
     return None
+
+
+def _was_given_a_fallback(name: str, test: ast.expr, frame: Frame) -> bool:
+    """Whether `if name is None: name = <literal>` has run before `test`, and nothing else assigns to it."""
+    function = frame.function
+    if not isinstance(function, ast.FunctionDef):
+        return False
+    for statement in takewhile(lambda each: (each.end_lineno or 0) < test.lineno, function.body):
+        match statement:
+            case ast.If(
+                ast.Compare(ast.Name(tested), [ast.Is()], [ast.Constant(None)]),
+                [ast.Assign([ast.Name(assigned) as target], ast.Constant(fallback))],
+            ) if tested == assigned == name and fallback is not None:
+                mentions = (each for each in ast.walk(function) if type(each) is ast.Name and each.id == name)
+                return all(each is target or type(each.ctx) is ast.Load for each in mentions)
+    return False
 
 
 def _is_never_true(test: ast.expr, frame: Frame) -> bool:

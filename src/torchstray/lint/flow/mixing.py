@@ -80,7 +80,7 @@ def _computed(operands: list[Data], frame: Frame, tensor: bool) -> Data:
     result.made_on_cpu &= all(each.made_on_cpu for each in operands if each.explicit_device)
     known = [rank for rank in ranks if rank]
     result.dims = max(known) if known else (0 if ranks and None not in ranks else None)
-    if known and 0 in ranks:
+    if result.dims != 0 and 0 in ranks:
         result.sources = frozenset().union(
             *(each.sources for each in operands if each.dims != 0 and each.tensor)
         )

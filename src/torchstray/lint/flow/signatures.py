@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from torchstray.lint.classes import Class, is_module_name, last_part, resolve_expression
 from torchstray.lint.flow import scopes
@@ -49,6 +50,7 @@ _NUMBER_NAME = re.compile(
 _KEPT_ON_CPU = re.compile(r"(?:^|_)(?:lens|lengths?|sizes?|shapes?|state_dict)$")
 _PREPARES_DATA = re.compile(r"^(?:Base|Data)?Transform$|Augment|Preprocess")
 """Modules with these names mostly run in a data loader, on the CPU."""
+_TRANSFORM_FILES = frozenset({"transforms", "augmentation", "augmentations"})
 _MAX_NESTING = 4
 
 
@@ -88,13 +90,21 @@ def _weigh_input(data: Data, parameter: ast.arg, is_first: bool, is_optional: bo
         not data.tensor and parameter.annotation and "Tensor" not in ast.unparse(parameter.annotation)
     )
     data.first_input = is_forward and is_first and not (is_optional or is_other_type)
-    prepares_data = frame.owner and any(_PREPARES_DATA.search(each.name) for each in frame.owner.lineage)
-    if is_other_type or prepares_data or _KEPT_ON_CPU.search(parameter.arg):
+    if is_other_type or _prepares_data(parameter.arg, frame) or _KEPT_ON_CPU.search(parameter.arg):
         data.evidence = Evidence.GUESS
     elif data.tensor or data.first_input:
         data.evidence = Evidence.PROOF if is_forward else Evidence.INPUT
     else:
         data.evidence = Evidence.INPUT if is_forward and not is_optional else Evidence.GUESS
+
+
+def _prepares_data(parameter: str, frame: Frame) -> bool:
+    """Whether the method seems to run in a data loader, by the name of its class or by where it is kept."""
+    if frame.owner and any(_PREPARES_DATA.search(each.name) for each in frame.owner.lineage):
+        return True
+    # Normalising flows are kept under these names too, but take no single image.
+    path = Path(frame.file.source.name)
+    return parameter in ("img", "image") and not _TRANSFORM_FILES.isdisjoint((path.stem, path.parent.name))
 
 
 def _is_vague(value: Value) -> bool:

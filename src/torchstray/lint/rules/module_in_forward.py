@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.contents import family
-from torchstray.lint.flow.hierarchy import has_state
+from torchstray.lint.flow.hierarchy import descendants, has_state
 from torchstray.lint.flow.trace import Trace
-from torchstray.lint.flow.values import Layer
+from torchstray.lint.flow.values import Data, Device, Layer
 from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext
 from torchstray.rules import Rule, remedies
@@ -41,11 +41,24 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
 
 
 def _harm(layer: Layer, trace: Trace) -> Harm:
-    if layer.moved and (not has_state(layer, trace, buffers=False) or _NORM.search(layer.name)):
+    is_placed = layer.moved or _is_built_on_a_device(layer, trace)
+    if is_placed and (not has_state(layer, trace, buffers=False) or _NORM.search(layer.name)):
         return HARMLESS  # It is on the device, and has no weights, or only ones that change nothing.
     if not layer.registered:
         return PROVED
     return GUESSED if layer.moved and _replaces_another(layer, trace) else LIKELY
+
+
+def _is_built_on_a_device(layer: Layer, trace: Trace) -> bool:
+    """Whether its constructor is given a device other than the CPU, and puts all of its state on one."""
+    built = trace.constructions.get(layer.cls, []) if layer.cls else []
+    given = (value for each, arguments in built if each is layer for value in arguments.values())
+    if not any(type(value) is Device and value.name != "cpu" for value in given):
+        return False
+    layers, instances = descendants(layer, trace)
+    stores = (store for each in instances for slot in each.slots.values() for store in slot.stores)
+    tensors = [store.value for store in stores if store.role and type(store.value) is Data]
+    return all(data.explicit_device for data in tensors) and not any(each.stateful for each in layers)
 
 
 def _replaces_another(layer: Layer, trace: Trace) -> bool:

@@ -23,7 +23,8 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         if writes and harm.severity is not Severity.ERROR:
             harm = PROVED.at(writes[0].site)
         elif harm.rank < LIKELY.rank and stray.slot.readers and _may_change(stray):
-            harm = LIKELY.at(next((use.site for use in stray.slot.uses), None))
+            harm = GUESSED if _is_element_of_a_constant(stray) else LIKELY
+            harm = harm.at(next((use.site for use in stray.slot.uses), None))
         if stray.slot.instance is not stray.instance:
             harm = harm.at_most(LIKELY)  # A helper object may look its tensors up again.
         if all(data.explicit_device for data in stray.tensors):
@@ -35,6 +36,17 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             f"`{stray.name}` refers to {what}, and keeps the old tensor when {stray.owner} moves",
             fix=attempt(read_through if stray.is_direct else keep_names, stray),
         )
+
+
+def _is_element_of_a_constant(stray: StaticStray) -> bool:
+    """Whether it is 0-dim, so that it may meet any device, and only a checkpoint could change its buffer."""
+    for data in stray.tensors:
+        storage = data.storage
+        if not (data.dims == 0 and data.view and storage and storage.role is MemberKind.BUFFER):
+            return False
+        if storage.written or storage.store is None:
+            return False
+    return True
 
 
 def _may_change(stray: StaticStray) -> bool:
