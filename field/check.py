@@ -18,18 +18,18 @@ from pathlib import Path
 CACHE = Path(__file__).resolve().parents[1] / ".cache" / "field-check" / "projects"
 VERDICTS = json.loads(Path(__file__).with_name("check_verdicts.json").read_text())
 RESEARCH = (
-    "easy-tpp==0.3.0",
-    "mace-torch==0.3.16",
-    "pykan==0.2.8",
-    "so-vits-svc-fork==4.2.30",
-    "torch-ecg==0.0.33",
+    "boltz==2.2.1",
+    "cellpose==4.2.1.1",
+    "dgllife==0.3.2",
+    "matgl==4.2.0",
+    "pytorch-ood==0.4.0",
 )
 LIBRARIES = (
-    "kraken==7.1.1",
-    "mmpretrain==1.2.0",
-    "neuraloperator==2.0.0",
-    "python-doctr==1.1.0",
-    "torch-uncertainty==0.13.0",
+    "d3rlpy==2.8.1",
+    "mmaction2==1.2.0",
+    "pyannote-audio==4.2.0",
+    "terratorch==1.2.13",
+    "torchrl==0.15.0",
 )
 DOWNLOAD = ("-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "--ignore-requires-python")
 
