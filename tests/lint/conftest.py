@@ -33,3 +33,17 @@ class Linted:
 @pytest.fixture
 def lint(tmp_path):
     return lambda content, name="model.py": Linted(tmp_path, content, name)
+
+
+@pytest.fixture
+def check(tmp_path):
+    def check(files, *named):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        checker = Checker([str(tmp_path / name) for name in named or files], Workspace())
+        checker.check()
+        assert not checker.problems
+        return checker
+
+    return check

@@ -1,11 +1,8 @@
 """What needs more than one file, or the file's own names for things."""
 
-import textwrap
-
 import pytest
 
 from torchstray.lint.files.workspace import Workspace
-from torchstray.lint.runner import Checker
 
 BODY = """
 class Net({base}):
@@ -15,20 +12,6 @@ class Net({base}):
     def step(self, x: {torch}.Tensor):
         return x @ self.eye
 """
-
-
-@pytest.fixture
-def check(tmp_path):
-    def check(files, *named):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(textwrap.dedent(text))
-        checker = Checker([str(tmp_path / name) for name in named or files], Workspace())
-        checker.check()
-        assert not checker.problems
-        return checker
-
-    return check
 
 
 def paths(checker):

@@ -22,7 +22,7 @@ def working_programs():
         yield pytest.param(dict(zip(parts[1::2], parts[2::2], strict=True)) or {"main.py": body}, id=name)
 
 
-@pytest.mark.parametrize("files", working_programs())
+@pytest.mark.parametrize("files", list(working_programs()))
 def test_working_program_prints_the_same(files, tmp_path):
     assert harness.try_program(files, tmp_path) in ("kept", "unfixed")
 

@@ -1,7 +1,9 @@
 """A finding with its fix. Both are plain data, so that they can come back from a worker process."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from torchstray.lint.codebase import Span
 from torchstray.lint.files.source import Edit
 from torchstray.lint.flow.trace import Site
 from torchstray.lint.safety.verdict import Safe, Safety, Unsafe
@@ -27,6 +29,15 @@ class Diagnostic:
     fix: Fix | None = None
     is_guess: bool = False
     """It rests on a caller that cannot be seen."""
+    causes: tuple[Span, ...] = ()
+    """The fault needs one of these to run."""
+    uses: tuple[Span, ...] = ()
+    """And one of these, if any is given."""
+
+    def as_note(self, reason: str) -> "Diagnostic":
+        """The same finding, where `reason` shows it to be harmless."""
+        detail = f"{self.finding.rule.explanation} {reason}"
+        return Diagnostic(replace(self.finding, severity=Severity.NOTE, detail=detail, fix=None))
 
 
 def diagnose(
@@ -41,6 +52,8 @@ def diagnose(
     used_at: Site | None = None,
     fix: Fix | None = None,
     is_guess: bool = False,
+    other_causes: Iterable[Site] = (),
+    uses: Iterable[Site] = (),
 ) -> Diagnostic:
     place, detail = locate(site), detail or rule.explanation
     if severity is Severity.NOTE:
@@ -58,7 +71,11 @@ def diagnose(
         help=with_imports(help, site.file.tree),
         fix=None if fix is None else FixSafety.UNSAFE,
     )
-    return Diagnostic(finding, fix, is_guess)
+    return Diagnostic(finding, fix, is_guess, _spans([site, *other_causes]), _spans(uses))
+
+
+def _spans(sites: Iterable[Site]) -> tuple[Span, ...]:
+    return tuple(dict.fromkeys(Span.of(site.file, site.node) for site in sites))
 
 
 def with_verdict(diagnostic: Diagnostic, fix: Fix, verdict: Safe | Unsafe) -> Diagnostic:

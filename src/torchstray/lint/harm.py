@@ -29,16 +29,18 @@ class Harm:
     site: Site | None = None
     """Where it is done."""
     is_guess: bool = False
+    uses: tuple[Site, ...] = ()
+    """Every place where it may be done, if they are all known."""
 
     @property
     def rank(self) -> tuple[int, bool]:
         return self.severity.rank, not self.is_guess
 
     def at_most(self, limit: "Harm") -> "Harm":
-        return self if self.rank <= limit.rank else replace(limit, site=self.site)
+        return self if self.rank <= limit.rank else replace(limit, site=self.site, uses=self.uses)
 
     def at(self, site: Site | None) -> "Harm":
-        return replace(self, site=site)
+        return replace(self, site=site, uses=())
 
 
 PROVED = Harm(Severity.ERROR)
@@ -50,7 +52,11 @@ HARMLESS = Harm(Severity.NOTE)
 def harm_of(uses: list[Use]) -> Harm:
     """The worst that these uses of a CPU tensor do, at the first that does it."""
     worst = max(uses, key=lambda use: harm_of_use(use).rank, default=None)
-    return HARMLESS if worst is None or harm_of_use(worst) is HARMLESS else harm_of_use(worst).at(worst.site)
+    if worst is None or (harm := harm_of_use(worst)) is HARMLESS:
+        return HARMLESS
+    least = harm.at_most(LIKELY).rank
+    sites = dict.fromkeys(use.site for use in uses if harm_of_use(use).rank >= least)
+    return replace(harm, site=worst.site, uses=tuple(sites))
 
 
 def harm_of_use(use: Use) -> Harm:

@@ -3,13 +3,12 @@
 import ast
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.project import File
-from torchstray.report.finding import Severity
 from torchstray.rules import Rule
 
 _MAX_LINE = 300
@@ -66,16 +65,12 @@ class ProjectFacts:
             frozenset().union(*(each.moved_attributes for each in parts)),
         )
 
-    def review(self, diagnostic: Diagnostic) -> Diagnostic:
-        """The diagnostic, as a note that says why if these facts show it to be harmless."""
-        finding = diagnostic.finding
-        reason = None if finding.severity is Severity.NOTE else self._why_harmless(diagnostic)
-        if reason is None:
-            return diagnostic
-        detail = f"{finding.rule.explanation} {reason}"
-        return Diagnostic(replace(finding, severity=Severity.NOTE, detail=detail, fix=None))
+    @property
+    def shows_its_callers(self) -> bool:
+        """Whether it is a whole project, so that what it does not use is likely not used at all."""
+        return self.files_with_modules >= (2 if self.moves_models else _FILES_OF_A_LIBRARY)
 
-    def _why_harmless(self, diagnostic: Diagnostic) -> str | None:
+    def why_harmless(self, diagnostic: Diagnostic) -> str | None:
         finding = diagnostic.finding
         if finding.rule in _ABOUT_THE_DEFAULT and any(
             map(Path(finding.file or "").is_relative_to, self.default_device_in)

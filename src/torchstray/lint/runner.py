@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torchstray.lint.analysis import Analyser, Analysis, without_automatic_collection
+from torchstray.lint.codebases import Codebases
 from torchstray.lint.diagnostic import Diagnostic, Fix, with_verdict
 from torchstray.lint.files.source import UnusableFileError
 from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.fixes.apply import apply_fixes
 from torchstray.lint.project_facts import ProjectFacts
 from torchstray.lint.safety.proving import Prover
-from torchstray.report.finding import Finding, FixSafety
+from torchstray.lint.usage import why_unused
+from torchstray.report.finding import Finding, FixSafety, Severity
 
 _FILES_PER_BATCH = 50
 """Neighbouring files import the same modules, so they go to the same worker."""
@@ -33,10 +35,15 @@ class Checker:
     fixed: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     _analyses: dict[str, Analysis] = field(default_factory=dict)
     _unfixable: dict[str, str] = field(default_factory=dict)
+    _codebases: Codebases = field(init=False)
     _prover: Prover = field(init=False)
 
     def __post_init__(self) -> None:
-        self._prover = Prover(self.paths, self.workspace)
+        self._read_anew()
+
+    def _read_anew(self) -> None:
+        self._codebases = Codebases(self.paths, self.workspace)
+        self._prover = Prover(self._codebases)
 
     def check(self) -> None:
         for analysis in _analyse(self.paths, self.workspace, self.jobs):
@@ -58,21 +65,28 @@ class Checker:
         best: dict[tuple[int, int, int, str, str], Diagnostic] = {}
         facts = ProjectFacts.union(analysis.facts for analysis in self._analyses.values())
         for analysis in self._analyses.values():
-            for each in map(facts.review, analysis.diagnostics):
+            for each in analysis.diagnostics:
                 finding = each.finding
                 if finding.file in order:
                     place = (order[finding.file], finding.cell or 0, finding.line or 0)
                     key = (*place, finding.rule, finding.path or finding.message)
-                    judged = self._judged(each, finding.file)
+                    with without_automatic_collection():
+                        judged = self._judged(each, finding.file, facts)
                     if key not in best or _weight(judged) > _weight(best[key]):
                         best[key] = judged
         return [best[key] for key in sorted(best)]
 
-    def _judged(self, diagnostic: Diagnostic, path: str) -> Diagnostic:
+    def _judged(self, diagnostic: Diagnostic, path: str, facts: ProjectFacts) -> Diagnostic:
+        """What the rest of the project makes of a diagnostic, and of its fix."""
+        if diagnostic.finding.severity is Severity.NOTE:
+            return diagnostic
+        if reason := facts.why_harmless(diagnostic):
+            return diagnostic.as_note(reason)
+        if facts.shows_its_callers and (reason := why_unused(diagnostic, self._codebases)):
+            return diagnostic.as_note(reason)
         if (fix := diagnostic.fix) is None:
             return diagnostic
-        with without_automatic_collection():
-            return with_verdict(diagnostic, fix, self._prover.settle(fix.safety, path))
+        return with_verdict(diagnostic, fix, self._prover.settle(fix.safety, path))
 
     def fix(self, choose: Callable[[], Callable[[Finding], bool]]) -> None:
         """`choose` gives the test of which findings to fix. It is asked anew as lines move."""
@@ -94,7 +108,7 @@ class Checker:
         self._check_again({path})
 
     def _check_again(self, changed: set[str]) -> None:
-        self._prover = Prover(self.paths, self.workspace)
+        self._read_anew()
         stale = [path for path, each in self._analyses.items() if changed & (_blamed(each) | {path})]
         self._analyses |= {each.path: each for each in _analyse(stale, self.workspace, self.jobs)}
 

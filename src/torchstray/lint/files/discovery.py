@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-_SUFFIXES = (".py", ".ipynb")
+SOURCE_SUFFIXES = (".py", ".ipynb")
 _NEVER_SOURCE = frozenset({"__pycache__", "node_modules", "site-packages", "__pypackages__"})
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
@@ -68,7 +68,9 @@ class Discovery:
     problems: dict[str, str] = field(default_factory=dict)
 
 
-def discover(paths: Sequence[Path], exclude: Sequence[str], root: Path) -> Discovery:
+def discover(
+    paths: Sequence[Path], exclude: Sequence[str], root: Path, suffixes: tuple[str, ...] = SOURCE_SUFFIXES
+) -> Discovery:
     """`exclude` applies to named files too, because a pre-commit hook names every file."""
     found, excluded = Discovery(), _patterns(root, exclude)
     for given in paths:
@@ -77,7 +79,7 @@ def discover(paths: Sequence[Path], exclude: Sequence[str], root: Path) -> Disco
             ignored = _ignored_above(path)
             # Naming a folder that git ignores is a wish to have it checked.
             ignored = [] if _skipped(path, True, ignored) else ignored
-            found.files += _walk(path, ignored, excluded, found.problems)
+            found.files += _walk(path, suffixes, ignored, excluded, found.problems)
         elif not _skipped(path, False, excluded):
             found.files.append(str(path))
     found.files = list(dict.fromkeys(found.files))
@@ -92,7 +94,11 @@ def _ignored_above(folder: Path) -> list[_Patterns]:
 
 
 def _walk(
-    top: Path, ignored: list[_Patterns], excluded: list[_Patterns], problems: dict[str, str]
+    top: Path,
+    suffixes: tuple[str, ...],
+    ignored: list[_Patterns],
+    excluded: list[_Patterns],
+    problems: dict[str, str],
 ) -> Iterator[str]:
     todo = [(top, ignored)]
     while todo:
@@ -110,7 +116,7 @@ def _walk(
         for entry in entries:
             # A link to a folder is not followed, which also ends every loop.
             path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
-            wanted = entry.name not in _NEVER_SOURCE if is_folder else entry.name.endswith(_SUFFIXES)
+            wanted = entry.name not in _NEVER_SOURCE if is_folder else entry.name.endswith(suffixes)
             if not wanted or entry.name.startswith(".") or _skipped(path, is_folder, layers + excluded):
                 continue
             if is_folder:

@@ -3,13 +3,13 @@
 import ast
 import re
 
+from torchstray.lint.codebase import Span
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, is_own_attribute, require
 from torchstray.lint.flow.trace import SlotWrite, Use, UseKind
 from torchstray.lint.flow.values import Container, Data, Value, is_none
 from torchstray.lint.safety.attributes import ModuleAttribute
 from torchstray.lint.safety.buffer_claims import CanBeBuffer
-from torchstray.lint.safety.codebase import Span
 from torchstray.lint.safety.container_claims import CanRebuildContainer
 from torchstray.lint.safety.names import NamePattern
 from torchstray.lint.safety.properties import Property

@@ -3,6 +3,7 @@
 import ast
 
 from torchstray.lint.classes import Class, decorators_of, last_part
+from torchstray.lint.codebase import Span
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.fixes.buffers import seen_risk
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, require
@@ -10,7 +11,6 @@ from torchstray.lint.flow.trace import UseKind
 from torchstray.lint.flow.values import Data
 from torchstray.lint.safety.attributes import ModuleAttribute
 from torchstray.lint.safety.buffer_claims import CanCopyToBuffer, base_constructor_call
-from torchstray.lint.safety.codebase import Span
 from torchstray.lint.strays import StaticStray
 
 

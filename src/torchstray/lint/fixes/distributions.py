@@ -3,13 +3,13 @@
 import ast
 import re
 
+from torchstray.lint.codebase import Span
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.fixes.buffers import attribute_of, block_around, require_own_name, seen_risk
 from torchstray.lint.fixes.rewrite import NoSureEditError, Rewrite, assignment_of, require
 from torchstray.lint.flow.frame import Arguments
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.flow.values import Data, Grad, MemberKind, Value, is_number
-from torchstray.lint.safety.codebase import Span
 from torchstray.lint.safety.distribution_claims import CanRebuildDistribution
 from torchstray.lint.safety.names import NamePattern
 from torchstray.lint.safety.properties import Property

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
+from torchstray.lint.codebase import Codebase
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.fixes.buffers import moved_with_another
 from torchstray.lint.fixes.rewrite import Rewrite, require
 from torchstray.lint.flow.trace import Factory, Use, UseKind
-from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.device_claims import CanTakeDevice, has_device
 from torchstray.lint.safety.verdict import NotShownError, Unsafe
 

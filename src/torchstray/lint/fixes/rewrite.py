@@ -3,11 +3,11 @@
 import ast
 import re
 
+from torchstray.lint.codebase import Span
 from torchstray.lint.diagnostic import Fix
 from torchstray.lint.files.source import Edit, Positioned
 from torchstray.lint.flow.trace import SlotWrite
 from torchstray.lint.project import File, Imported
-from torchstray.lint.safety.codebase import Span
 from torchstray.lint.safety.verdict import Safety
 
 _INDENT = re.compile(r"[ \t\f]*")

@@ -122,6 +122,8 @@ def _foreign_attribute(instance: Instance, name: str, frame: Frame) -> Value | N
 def _foreign_role(instance: Instance, name: str) -> MemberKind | None:
     if not instance.cls.has_unknown_base:
         return None
+    if name in names.LOSS_BUFFERS and any(map(names.WEIGHTED_LOSS.fullmatch, instance.cls.foreign_bases)):
+        return MemberKind.BUFFER
     if name in names.LAYER_PARAMETERS:
         return MemberKind.PARAMETER
     return MemberKind.BUFFER if name in names.LAYER_BUFFERS else None

@@ -195,6 +195,8 @@ def _in_place(data: Data, name: str, arguments: Arguments, frame: Frame) -> Data
         data.grad = None if is_false(asked) else Grad.ASKED
     elif name.endswith("_"):
         frame.record(UseKind.WRITTEN, data, arguments.node)
+        if name == "copy_" and data.storage and data.storage.layer:
+            data.storage.layer.touched = True
         _operate(name, [data, *arguments.positional], arguments, frame)
     return data
 

@@ -111,6 +111,10 @@ LAYER_PARAMETERS = _words(
     "weight bias in_proj_weight in_proj_bias weight_ih weight_hh weight_ih_l0 weight_hh_l0"
 )
 LAYER_BUFFERS = _words("running_mean running_var num_batches_tracked")
+LOSS_BUFFERS = _words("weight pos_weight")
+WEIGHTED_LOSS = re.compile(
+    r"torch\.nn\.[\w.]*(?:_Weighted|NLL|BCE|BCEWithLogits|CrossEntropy|MultiMargin|MultiLabelSoftMargin)Loss"
+)
 RETURN_THE_LAYER = _words(
     "to cuda cpu float double half bfloat16 eval train requires_grad_ apply to_empty type"
 )

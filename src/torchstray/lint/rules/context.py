@@ -8,6 +8,7 @@ from typing import ParamSpec
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.rewrite import NoSureEditError
 from torchstray.lint.flow.trace import Trace
+from torchstray.lint.flow.values import is_none
 from torchstray.lint.harm import Harm, harm_of_stray
 from torchstray.lint.remedies import remedy_for
 from torchstray.lint.strays import StaticStray, StrayKind
@@ -66,4 +67,8 @@ def blame(
         used_at=harm.site,
         fix=fix,
         is_guess=harm.is_guess,
+        other_causes=[
+            store.site for store in stray.slot.stores if not store.role and not is_none(store.value)
+        ],
+        uses=harm.uses,
     )

@@ -43,6 +43,7 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             help=remedies.with_device(factory.node, f"{nearest}.device"),
             used_at=harm.site,
             is_guess=harm.is_guess,
+            uses=harm.uses,
             fix=fix,
         )
 

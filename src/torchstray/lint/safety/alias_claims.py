@@ -3,6 +3,7 @@
 import ast
 from dataclasses import dataclass
 
+from torchstray.lint.codebase import Codebase, Span
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.attributes import (
     ModuleAttribute,
@@ -11,7 +12,6 @@ from torchstray.lint.safety.attributes import (
     taken_from,
 )
 from torchstray.lint.safety.calls import call_of
-from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.inference import types_of
 from torchstray.lint.safety.names import NamePattern
 from torchstray.lint.safety.properties import Property

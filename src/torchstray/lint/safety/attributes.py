@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchstray.lint.classes import Class
+from torchstray.lint.codebase import Codebase, Span
 from torchstray.lint.safety.calls import class_at, family
-from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.inference import types_of
 from torchstray.lint.safety.module_uses import Access, accesses_to
 from torchstray.lint.safety.names import NamePattern

@@ -4,9 +4,9 @@ import ast
 from dataclasses import dataclass
 
 from torchstray.lint.classes import Class
+from torchstray.lint.codebase import Codebase, Span
 from torchstray.lint.safety.attributes import ModuleAttribute, is_lookup, require_types, span_of_statement
 from torchstray.lint.safety.calls import class_of_self, family, subclasses
-from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.inference import types_assigned_to
 from torchstray.lint.safety.names import NamePattern
 from torchstray.lint.safety.tensor_uses import require_any_device

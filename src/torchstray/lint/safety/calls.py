@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchstray.lint.classes import Class, decorators_of, resolve_expression
+from torchstray.lint.codebase import Codebase
 from torchstray.lint.project import Definition, File, FunctionNode, Resolution, imports_of
-from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.variables import bindings_at, home_of, is_read, references, scope_of
 
 PLAIN_DECORATORS = frozenset(

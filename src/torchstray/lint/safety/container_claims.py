@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from torchstray.lint.codebase import Codebase, Span
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.alias_claims import require_fixed_view
 from torchstray.lint.safety.attributes import (
@@ -12,7 +13,6 @@ from torchstray.lint.safety.attributes import (
     require_types,
 )
 from torchstray.lint.safety.calls import library_name
-from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.properties import MAY_CHANGE, Property
 from torchstray.lint.safety.tensor_uses import require_any_device
 from torchstray.lint.safety.value_types import NONE, TENSOR

@@ -4,10 +4,10 @@ import ast
 import re
 from dataclasses import dataclass
 
+from torchstray.lint.codebase import Codebase, Span
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.attributes import require_types, require_unwritten
 from torchstray.lint.safety.calls import call_of, class_at, class_of_self, own_attributes
-from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.evidence import certain_reads
 from torchstray.lint.safety.inference import types_of_member, types_of_variable
 from torchstray.lint.safety.module_uses import accesses_to

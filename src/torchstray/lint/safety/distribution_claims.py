@@ -3,11 +3,11 @@
 import ast
 from dataclasses import dataclass
 
+from torchstray.lint.codebase import Codebase, Span
 from torchstray.lint.safety.attributes import (
     require_types,
 )
 from torchstray.lint.safety.calls import call_of, library_name
-from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.properties import MAY_CHANGE, Property
 from torchstray.lint.safety.tensor_uses import require_any_device
 from torchstray.lint.safety.value_types import NUMBER, TENSOR

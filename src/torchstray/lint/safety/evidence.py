@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.lint.safety.codebase import Codebase
+from torchstray.lint.codebase import Codebase
 from torchstray.lint.safety.variables import (
     COMPREHENSIONS,
     bindings_at,

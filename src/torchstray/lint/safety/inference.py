@@ -3,6 +3,7 @@
 import ast
 
 from torchstray.lint.classes import Class, last_part
+from torchstray.lint.codebase import Codebase
 from torchstray.lint.project import Definition, FunctionNode
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.calls import (
@@ -18,7 +19,6 @@ from torchstray.lint.safety.calls import (
     resolve,
     uses_of,
 )
-from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.evidence import certain_reads
 from torchstray.lint.safety.value_types import (
     ANY_TENSOR,

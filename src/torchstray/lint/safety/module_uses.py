@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchstray.lint.classes import Class, decorators_of, last_part
+from torchstray.lint.codebase import Codebase
 from torchstray.lint.project import FunctionNode
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.calls import (
@@ -25,7 +26,6 @@ from torchstray.lint.safety.calls import (
     subclasses,
     uses_of,
 )
-from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.names import NamePattern
 from torchstray.lint.safety.variables import (
     COMPREHENSIONS,

@@ -3,13 +3,13 @@
 import ast
 from dataclasses import dataclass
 
+from torchstray.lint.codebase import Codebase, Span
 from torchstray.lint.safety.attributes import (
     ModuleAttribute,
     is_lookup,
     require_same_object,
 )
 from torchstray.lint.safety.calls import class_of_self
-from torchstray.lint.safety.codebase import Codebase, Span
 from torchstray.lint.safety.module_uses import Access
 from torchstray.lint.safety.names import NamePattern
 from torchstray.lint.safety.variables import position, scope_of, statement_of

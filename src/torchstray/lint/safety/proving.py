@@ -1,31 +1,14 @@
-"""Find the project that the checked files belong to, and settle each claim against all of its source."""
+"""Settle each claim against all of its project's source."""
 
-import os
-from collections.abc import Sequence
-from functools import cache, partial
-from pathlib import Path
-
-from torchstray.library_folders import LIBRARY_FOLDERS
-from torchstray.lint.files.discovery import discover
+from torchstray.lint.codebase import Codebase
+from torchstray.lint.codebases import Codebases
 from torchstray.lint.files.source import UnusableFileError
-from torchstray.lint.files.workspace import Workspace
-from torchstray.lint.project import Project
-from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.verdict import Claim, NotShownError, Safe, Safety, Unsafe
-
-_PACKAGING_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
-_MAX_FILES = 20_000
-_MAX_HELD_CHARACTERS = 10_000_000
-"""Past this much source the trees are dropped, so that memory does not grow with the project."""
 
 
 class Prover:
-    """Its verdicts are for the workspace as it is now. After an edit, make a new one."""
-
-    def __init__(self, checked: Sequence[str], workspace: Workspace) -> None:
-        self._checked, self._workspace = checked, workspace
-        self._files_under = cache(self._files_under_root)
-        self._codebases: dict[Path, Codebase] = {}
+    def __init__(self, codebases: Codebases) -> None:
+        self._codebases = codebases
         self._verdicts: dict[Claim, Safe | Unsafe] = {}
 
     def settle(self, safety: Safety, path: str) -> Safe | Unsafe:
@@ -33,49 +16,15 @@ class Prover:
         if isinstance(safety, Safe | Unsafe):
             return safety
         if safety not in self._verdicts:
-            self._verdicts[safety] = self._prove(safety, self._codebase_of(Path(path)))
+            self._verdicts[safety] = _prove(safety, self._codebases.around(path))
         return self._verdicts[safety]
 
-    @staticmethod
-    def _prove(claim: Claim, code: Codebase) -> Safe | Unsafe:
-        try:
-            claim.prove(code)
-        except NotShownError as error:
-            return Unsafe(str(error))
-        except (UnusableFileError, RecursionError):
-            return Unsafe("the code around it could not be followed")
-        return Safe()
 
-    def _codebase_of(self, path: Path) -> Codebase:
-        # Text from standard input that stands for no file belongs to no project.
-        root = path if path.name == "<stdin>" else project_root(path)
-        if root not in self._codebases or self._codebases[root].characters > _MAX_HELD_CHARACTERS:
-            files = partial(self._files_under, root)
-            self._codebases[root] = Codebase(
-                Project(self._workspace), files, root if root != path else path.parent
-            )
-        return self._codebases[root]
-
-    def _files_under_root(self, root: Path) -> list[str]:
-        """Those that are excluded from checking still run, so only what git ignores is left out."""
-        files = discover([root], (), root).files if root.is_dir() else []
-        if len(files) > _MAX_FILES:
-            raise NotShownError(f"{root} has more than {_MAX_FILES:,} files, too many to search")
-        return list(dict.fromkeys([*files, *self._checked]))
-
-
-def project_root(file: Path) -> Path:
-    """The repository around `file`, or else its distribution, the working directory, or its package."""
-    package = file.parent
-    while (package / "__init__.py").is_file() and package.parent != package:
-        if package.parent.name in LIBRARY_FOLDERS:
-            return package
-        package = package.parent
-    above = [
-        folder for folder in (package, *package.parents) if folder != Path.home() and folder.parent != folder
-    ]
-    for marks in ((".git",), _PACKAGING_FILES):
-        for folder in above:
-            if any(os.path.lexists(folder / mark) for mark in marks):
-                return folder
-    return Path.cwd() if Path.cwd() in above else package
+def _prove(claim: Claim, code: Codebase) -> Safe | Unsafe:
+    try:
+        claim.prove(code)
+    except NotShownError as error:
+        return Unsafe(str(error))
+    except (UnusableFileError, RecursionError):
+        return Unsafe("the code around it could not be followed")
+    return Safe()

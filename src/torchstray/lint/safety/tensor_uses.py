@@ -3,6 +3,7 @@
 import ast
 
 from torchstray.lint.classes import decorators_of, last_part
+from torchstray.lint.codebase import Codebase
 from torchstray.lint.project import FunctionNode
 from torchstray.lint.safety import torch_api as api
 from torchstray.lint.safety.calls import (
@@ -16,7 +17,6 @@ from torchstray.lint.safety.calls import (
     own_attributes,
     uses_of,
 )
-from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.variables import (
     COMPREHENSIONS,
     bindings_at,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchstray.lint.classes import resolve_expression
+from torchstray.lint.codebase import Codebase
 from torchstray.lint.project import File
-from torchstray.lint.safety.codebase import Codebase
 from torchstray.lint.safety.verdict import NotShownError
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torchstray.lint.safety.codebase import Codebase
+    from torchstray.lint.codebase import Codebase
 
 
 @dataclass(frozen=True)

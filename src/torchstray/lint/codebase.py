@@ -1,15 +1,17 @@
-"""The source of a whole project, searched as text and parsed only where a proof looks."""
+"""The source of a whole project, searched as text and parsed only where a search looks."""
 
 import ast
 import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torchstray.lint.files.discovery import SOURCE_SUFFIXES
 from torchstray.lint.files.source import LINE_END, Positioned, UnusableFileError
 from torchstray.lint.project import File, Project
 from torchstray.lint.safety.verdict import NotShownError
@@ -20,6 +22,9 @@ _Result = TypeVar("_Result")
 _MAX_FILES_TO_PARSE = 100
 """For one search. A name that is more common than this is not followed."""
 _MAX_QUOTED = 50
+_DOCS_AND_SETTINGS = (".md", ".rst", ".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin", ".sh")
+_MAX_SETTINGS_BYTES = 200_000
+"""A larger file holds data."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,10 @@ class Span:
 class Codebase:
     """Finds nodes. It knows the parent of each that it gives out, and of all else in the same statement."""
 
-    def __init__(self, project: Project, paths: Callable[[], Sequence[str]], root: Path) -> None:
+    def __init__(
+        self, project: Project, paths: Callable[[tuple[str, ...]], Sequence[str]], root: Path
+    ) -> None:
+        """`paths` gives the project's files that have one of some suffixes."""
         self._project, self._paths, self._root = project, paths, root
         self._parents: dict[ast.AST, ast.AST] = {}
         self._files: dict[ast.AST, File] = {}
@@ -46,7 +54,7 @@ class Codebase:
 
     @classmethod
     def of_one(cls, file: File) -> "Codebase":
-        return cls(file.project, lambda: [file.source.name], file.folder)
+        return cls(file.project, lambda _: [file.source.name], file.folder)
 
     @property
     def characters(self) -> int:
@@ -68,7 +76,7 @@ class Codebase:
     @cached_property
     def _texts(self) -> dict[str, str]:
         texts = {}
-        for path in self._paths():
+        for path in self._paths(SOURCE_SUFFIXES):
             try:
                 source = self._project.workspace.source(path)
             except UnusableFileError:
@@ -83,6 +91,18 @@ class Codebase:
             (word, pattern),
             lambda: [path for path, text in self._texts.items() if word in text and regex.search(text)],
         )
+
+    @cached_property
+    def _docs_and_settings(self) -> list[str]:
+        texts = []
+        for path in map(Path, self._paths(_DOCS_AND_SETTINGS)):
+            with suppress(OSError):
+                if path.is_file() and path.stat().st_size <= _MAX_SETTINGS_BYTES:
+                    texts.append(path.read_text(errors="replace"))
+        return texts
+
+    def is_in_docs_or_settings(self, text: str) -> bool:
+        return any(text in each for each in self._docs_and_settings)
 
     def load(self, paths: Sequence[str], word: str) -> Iterator[File]:
         """Parse the files that a search for `word` gave."""

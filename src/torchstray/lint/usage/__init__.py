@@ -1,0 +1,24 @@
+"""Whether a project ever runs the lines of a finding.
+
+A fault in a method that nothing calls, or behind an option that nothing sets, harms nobody today. Callers are
+found by name in the whole project. Whatever cannot be followed counts as run.
+"""
+
+from torchstray.lint.codebases import Codebases
+from torchstray.lint.diagnostic import Diagnostic
+from torchstray.lint.files.source import UnusableFileError
+from torchstray.lint.safety.verdict import NotShownError
+from torchstray.lint.usage.reach import why_never_run
+
+
+def why_unused(diagnostic: Diagnostic, codebases: Codebases) -> str | None:
+    """A sentence that says why the project never meets this fault, if that can be shown."""
+    for spans in filter(None, (diagnostic.causes, diagnostic.uses)):
+        code = codebases.around(spans[0].path)
+        try:
+            reasons = [why_never_run(span, code) for span in spans]
+        except (NotShownError, UnusableFileError, RecursionError):
+            continue
+        if all(reasons):
+            return reasons[0]
+    return None

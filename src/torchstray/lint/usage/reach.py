@@ -1,0 +1,80 @@
+"""Why no run of a project gets to a line."""
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from torchstray.lint.classes import Class, decorators_of
+from torchstray.lint.codebase import Codebase, Span
+from torchstray.lint.usage.options import Outcome, outcome_of
+from torchstray.rules.names import FORWARD_PASSES, MODULE_CONVERSIONS
+
+_CALLED_BY_TORCH = frozenset(
+    {*FORWARD_PASSES, *MODULE_CONVERSIONS, "train", "eval", "_apply", "right_inverse"}
+    | {"state_dict", "load_state_dict", "get_extra_state", "set_extra_state"}
+    | {"_save_to_state_dict", "_load_from_state_dict"}
+)
+_PLAIN_DECORATORS = {"staticmethod", "classmethod", "property", "no_grad", "inference_mode"}
+_LEAVE = (ast.Return, ast.Raise, ast.Continue, ast.Break)
+_MAX_CALLERS_DEEP = 4
+
+
+def why_never_run(span: Span, code: Codebase) -> str | None:
+    node: ast.AST = code.node_at(span, ast.AST)
+    return _why_not_reached(node, code, ())
+
+
+def _why_not_reached(node: ast.AST, code: Codebase, callees: tuple[ast.AST, ...]) -> str | None:
+    """`callees` are the methods whose callers are being searched for."""
+    for test, needed in _guards(node, code):
+        match outcome_of(test, code):
+            case Outcome(holds, option) if holds != needed:
+                return f"It depends on `{option}`, which the project never sets that way."
+    for outer in code.ancestors(node):
+        if isinstance(outer, ast.FunctionDef) and _is_uncalled(outer, code, callees):
+            return f"Nothing that the project runs calls `{outer.name}`."
+    return None
+
+
+def _guards(node: ast.AST, code: Codebase) -> Iterator[tuple[ast.expr, bool]]:
+    """The tests that come before `node`, each with the outcome that leads to it."""
+    for parent in code.ancestors(node):
+        if isinstance(parent, ast.IfExp) and node is not parent.test:
+            yield parent.test, node is parent.body
+        elif isinstance(parent, ast.If) and node is not parent.test:
+            yield parent.test, node in parent.body
+        body = getattr(parent, "body", None)
+        if isinstance(body, list) and node in body and not isinstance(parent, ast.Module | ast.ClassDef):
+            for earlier in body[: body.index(node)]:
+                if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], _LEAVE):
+                    code.adopt(code.file_of(parent), earlier.test)
+                    yield earlier.test, False
+        node = parent
+
+
+def _is_uncalled(method: ast.FunctionDef, code: Codebase, callees: tuple[ast.AST, ...]) -> bool:
+    if method in callees:
+        return True  # Calling itself does not start it.
+    name = method.name
+    if len(callees) > _MAX_CALLERS_DEEP or _may_have_unseen_callers(method, code):
+        return False
+    callers = (
+        node
+        for file in code.load(code.search(name), name)
+        for node in code.mentions(name, file)
+        if isinstance(node, ast.Attribute | ast.Name)
+    )
+    return all(map(partial(_why_not_reached, code=code, callees=(*callees, method)), callers))
+
+
+def _may_have_unseen_callers(method: ast.FunctionDef, code: Codebase) -> bool:
+    """A function or a plain class is there for a library's users. A module's entrance is `forward`."""
+    name, owner = method.name, code.parent(method)
+    if not isinstance(owner, ast.ClassDef) or name in _CALLED_BY_TORCH or name.endswith("__"):
+        return True
+    cls = Class.of(code.file_of(owner), owner)
+    if not cls.is_module or cls.has_unknown_base or decorators_of(method) - _PLAIN_DECORATORS:
+        return True
+    is_looked_up = any("getattr(self, f" in each.file.source.lines_of(each.node) for each in cls.lineage)
+    in_a_string_or_example = code.search(name, rf"""["']{name}["']|>>>[^\n]*\.{name}\(""")
+    return bool(is_looked_up or in_a_string_or_example) or code.is_in_docs_or_settings(f".{name}(")
