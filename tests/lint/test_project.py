@@ -231,3 +231,14 @@ def test_one_element_of_a_constant_buffer_may_stay_behind(check, index, step, re
                 return x + self.first
     """
     assert len(paths(check({"net.py": net} | MOVES_A_MODEL))) == reported
+
+
+@pytest.mark.parametrize(("name", "reported"), [("Transform", 0), ("Head", 1)])
+def test_a_transform_of_a_dict_is_taken_to_run_in_the_data_loader(check, name, reported):
+    source = f"""
+        import torch
+        class {name}(torch.nn.Module):
+            def forward(self, batch: dict[str, torch.Tensor]):
+                return batch["x"] * torch.ones(8, 8)
+    """
+    assert len(paths(check({"net.py": source} | MOVES_A_MODEL))) == reported

@@ -70,6 +70,13 @@ def decide(test: ast.expr, frame: Frame) -> bool | None:
     return False if _is_never_true(test, frame) else _decide_by_constant(test, frame)
 
 
+def flag_of(node: ast.expr, frame: Frame) -> Const | None:
+    """The value of `a is not None or b is not None`, where the caller has settled it."""
+    parts = node.values if type(node) is ast.BoolOp else [node]
+    outcome = decide(node, frame) if all(type(part) is ast.Compare for part in parts) else None
+    return None if outcome is None else Const(outcome)
+
+
 def _is_given_a_tensor(test: ast.expr, frame: Frame) -> bool:
     """The arm of `if not torch.is_tensor(x)` is for callers outside the model."""
     match test:

@@ -48,11 +48,14 @@ def new_layer(name: str, stateful: bool | None, arguments: Arguments, frame: Fra
 
 
 def _runs_once(frame: Frame) -> bool:
-    """Whether it is a memoised function without arguments, such as a probe of what the device supports."""
+    """Whether it is memoised and has no arguments, or is a helper whose decorator may keep its result."""
     function = frame.function
-    if not isinstance(function, ast.FunctionDef) or function.args.args:
+    if not isinstance(function, ast.FunctionDef) or function.name in FORWARD_PASSES:
         return False
-    return not decorators_of(function).isdisjoint(names.MEMOISERS)
+    decorators = decorators_of(function)
+    if decorators & names.MEMOISERS:
+        return not function.args.args
+    return bool(decorators - names.PLAIN_DECORATORS)
 
 
 def make_torch_layer(dotted: str, arguments: Arguments, frame: Frame) -> Layer:

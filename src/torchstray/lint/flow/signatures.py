@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchstray.lint.classes import Class, is_module_name, last_part, resolve_expression
 from torchstray.lint.flow import scopes
-from torchstray.lint.flow.contents import read_from
+from torchstray.lint.flow.contents import data_in, read_from
 from torchstray.lint.flow.frame import Arguments, Frame
 from torchstray.lint.flow.joins import join_all
 from torchstray.lint.flow.trace import SlotScope
@@ -73,6 +73,9 @@ def bind(function: Function, arguments: Arguments, frame: Frame) -> None:
             value = _guess(parameter, default, frame)
             if type(value) is Data and value.on_model_device:
                 _weigh_input(value, parameter, index == 1, default is not None, frame)
+            elif type(value) is Container and _prepares_data(parameter.arg, frame):
+                for data in data_in([value], frame):
+                    data.evidence = Evidence.GUESS
         elif _is_vague(value) and (parameter.annotation or default):
             value = _refine(value, parameter, default, frame)
         frame.names[parameter.arg] = value

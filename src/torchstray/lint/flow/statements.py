@@ -144,6 +144,8 @@ def _try(node: ast.Try, frame: Frame) -> bool:
 
 def _assign(node: ast.Assign, frame: Frame) -> None:
     value = expressions.evaluate(node.value, frame)
+    if isinstance(node.value, ast.BoolOp | ast.Compare):
+        value = conditions.flag_of(node.value, frame) or value
     for target in node.targets:
         assignments.assign(target, value, frame)
 

@@ -120,4 +120,6 @@ RETURN_THE_LAYER = _words(
 )
 LAYER_WRAPPERS = _words("weight_norm spectral_norm orthogonal compile script")
 MEMOISERS = _words("lru_cache cache cached_property lazy_property memoize cached")
+PLAIN_DECORATORS = _words("staticmethod classmethod property no_grad inference_mode enable_grad autocast")
+"""They neither keep a function's result, nor hand it to other callers."""
 FACTORY_CALL = re.compile(rf"torch\.(?:{'|'.join(sorted(FACTORIES))})\((?![^\n]*device)")

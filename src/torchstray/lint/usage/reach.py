@@ -6,6 +6,7 @@ from functools import partial
 
 from torchstray.lint.classes import Class, decorators_of
 from torchstray.lint.codebase import Codebase, Span
+from torchstray.lint.flow.torch_names import PLAIN_DECORATORS
 from torchstray.lint.usage.options import Outcome, outcome_of
 from torchstray.rules.names import FORWARD_PASSES, MODULE_CONVERSIONS
 
@@ -14,7 +15,6 @@ _CALLED_BY_TORCH = frozenset(
     | {"state_dict", "load_state_dict", "get_extra_state", "set_extra_state"}
     | {"_save_to_state_dict", "_load_from_state_dict"}
 )
-_PLAIN_DECORATORS = {"staticmethod", "classmethod", "property", "no_grad", "inference_mode"}
 _LEAVE = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 _MAX_CALLERS_DEEP = 4
 
@@ -73,7 +73,7 @@ def _may_have_unseen_callers(method: ast.FunctionDef, code: Codebase) -> bool:
     if not isinstance(owner, ast.ClassDef) or name in _CALLED_BY_TORCH or name.endswith("__"):
         return True
     cls = Class.of(code.file_of(owner), owner)
-    if not cls.is_module or cls.has_unknown_base or decorators_of(method) - _PLAIN_DECORATORS:
+    if not cls.is_module or cls.has_unknown_base or decorators_of(method) - PLAIN_DECORATORS:
         return True
     is_looked_up = any("getattr(self, f" in each.file.source.lines_of(each.node) for each in cls.lineage)
     in_a_string_or_example = code.search(name, rf"""["']{name}["']|>>>[^\n]*\.{name}\(""")
