@@ -102,3 +102,19 @@ def test_safe_fix_keeps_checkpoint_keys(case, lint):
     before, _ = run(case.source, "cpu", warm=False)
     after, _ = run(lint(case.source).fixed(unsafe=False), "cpu", warm=False)
     assert list(after.state_dict()) == list(before.state_dict())
+
+
+def test_help_takes_the_device_where_the_fix_does(lint):
+    source = (
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def __init__(self, vocabulary):\n"
+        "        super().__init__()\n"
+        "        self.vocabulary = vocabulary\n"
+        "        self.embed = torch.nn.Embedding(9, 4)\n"
+        "    def forward(self, word):\n"
+        "        return self.embed(torch.tensor([self.vocabulary[word]]))\n"
+    )
+    (finding,) = lint(source).findings
+    assert "next(self.parameters()).device" in finding.help
+    assert finding.help in lint(source).fixed().decode()

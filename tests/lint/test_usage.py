@@ -130,3 +130,70 @@ class Table(torch.nn.Module):
 def test_a_single_file_does_not_show_its_callers(lint):
     source = NET.format(base="nn.Module", forward="", drawn="torch.randn(3, 4)") + "Net(4).to('cuda')"
     assert [each.severity for each in lint(source).findings] == ["error"]
+
+
+def test_torchs_own_layers_call_no_hooks(findings):
+    assert [each.severity for each in findings(drawn="torch.randn(3, 4)", base="nn.Sequential")] == ["note"]
+
+
+SPARE = """
+import torch
+from torch import nn
+class Used(nn.Module): pass
+{decorator}
+class Spare(nn.Module):
+    def __init__(self):
+        super(Spare, self).__init__()
+        self.fc = nn.Linear(4, 4)
+    def forward(self, x):
+        return self.fc(torch.randn(3, 4))
+"""
+
+
+@pytest.mark.parametrize(
+    ("decorator", "more", "severity"),
+    [
+        ("", {}, "note"),
+        ("@registry.add", {}, "error"),
+        ("", {"api.py": "from layers import *"}, "error"),
+        ("", {"api.py": "import layers\nmodel = getattr(layers, name)()"}, "error"),
+        ("", {"api.py": "from layers import Spare"}, "error"),
+        ("", {"job.yaml": "model: layers.Spare"}, "error"),
+        ("", {"train.py": "model = load(name).to('cuda')"}, "error"),
+    ],
+    ids=str,
+)
+def test_a_module_that_nothing_names(check, decorator, more, severity):
+    files = {
+        "pyproject.toml": "",
+        "layers.py": SPARE.format(decorator=decorator),
+        "other.py": OTHER,
+        "train.py": "from layers import Used\nmodel = Used().to('cuda')",
+    }
+    checker = check(files | more, "layers.py", "other.py", "train.py")
+    assert [each.finding.severity for each in checker.diagnostics] == [severity]
+
+
+HELPER = """
+import torch
+from torch import nn
+class Scorer:
+    def __init__(self, weight):
+        self.criterion = nn.NLLLoss(weight=weight)
+    def score(self, output, target):
+        return self.criterion(output, target)
+class Net(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.loss = Scorer({weight})
+    def forward(self, x, target):
+        return self.loss.score(self.fc(x), target)
+model = Net(load()).to("cuda")
+"""
+
+
+@pytest.mark.parametrize(("weight", "severity"), [("", "warning"), (".to(config['device'])", "note")])
+def test_a_loss_in_a_helper_is_where_its_weights_were_put(check, weight, severity):
+    checker = check({"net.py": HELPER.format(weight=f"torch.ones(4){weight}")}, "net.py")
+    assert [each.finding.severity for each in checker.diagnostics] == [severity]

@@ -150,6 +150,15 @@ class Class:
         )
 
     @cached_property
+    def may_have_hooks(self) -> bool:
+        """Whether a library may call its methods. What torch's own layers call is known."""
+        return any(
+            last_part(base) not in _PLAIN_BASES
+            and not (base.startswith("torch.nn.") or base in _FROM_A_STAR_IMPORT)
+            for base in self.foreign_bases
+        )
+
+    @cached_property
     def is_module(self) -> bool:
         if any(map(is_module_name, self.foreign_bases)):
             return True

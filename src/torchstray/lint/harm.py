@@ -18,7 +18,8 @@ from torchstray.rules.names import FORWARD_PASSES, MOVES
 # Where the source does not show a tensor's rank, a name like these is taken to mean that it is 0-dim.
 _SCALAR_NAME = re.compile(
     r"(?:^|_)(?:thresh(?:old)?|temp(?:erature)?|eps(?:ilon)?|scale|alpha|beta|gamma|margin|tau|rate|factor|lambda"
-    r"|lam|coeff?|p|prob|min|max|val(?:ue)?|size|pad(?:ding)?|stride|step|ratio|decay|momentum|gain|params)(?:_|$)",
+    r"|lam|coeff?|p|prob|min|max|val(?:ue)?|size|pad(?:ding)?|stride|step|ratio|decay|momentum|gain|params"
+    r"|n|num)(?:_|$)",
     re.IGNORECASE,
 )
 

@@ -11,12 +11,13 @@ from torchstray.lint.safety.device_claims import CanTakeDevice, has_device
 from torchstray.lint.safety.verdict import NotShownError, Unsafe
 
 
-def on_model_device(factory: Factory, uses: list[Use]) -> Fix:
-    """`uses` are those for which the call is reported."""
+def on_model_device(factory: Factory, reference: str, uses: list[Use]) -> Fix:
+    """`reference` is the nearest tensor. `uses` are those for which the call is reported."""
     keywords = {keyword.arg for keyword in factory.node.keywords}
     require(not keywords & {"device", "out", "pin_memory"})
     require(not any(use.kind is UseKind.NEEDS_CPU for use in factory.uses))
-    rewrite, reference = Rewrite(factory.file), _reference(factory)
+    require(reference)
+    rewrite = Rewrite(factory.file)
     # A generator on the CPU cannot draw on another device, so that tensor is moved instead.
     if factory.takes_device and "generator" not in keywords:
         rewrite.add_argument(factory.node, f"device={reference}.device")
@@ -31,7 +32,7 @@ def on_model_device(factory: Factory, uses: list[Use]) -> Fix:
     )
 
 
-def _reference(factory: Factory) -> str:
+def nearest_tensor(factory: Factory) -> str:
     """The nearest tensor on the model's device: one that the file shows to be a tensor, if there is one."""
     neighbours = [
         (text, data)
@@ -44,6 +45,4 @@ def _reference(factory: Factory) -> str:
         with suppress(NotShownError):
             if has_device(code, text, factory.node):
                 return text
-    likely = [text for text, data in neighbours if data.tensor]
-    require(likely)
-    return likely[0]
+    return next((text for text, data in neighbours if data.tensor), "")

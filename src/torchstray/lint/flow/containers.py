@@ -116,8 +116,10 @@ def extend(container: Container, other: Value, frame: Frame) -> None:
     if type(other) is not Container:
         insert(container, UNKNOWN, element_of(other, frame), None, frame)
         return
-    key = join_all(other.keys)
-    for index, value in enumerate(list(items_of(other, frame))):
+    items = list(items_of(other, frame))
+    is_aligned = len(other.keys) == len(other.items) == len(items)
+    keys = list(other.keys) if is_aligned else [join_all(other.keys)] * len(items)
+    for index, (key, value) in enumerate(zip(keys, items, strict=True)):
         insert(container, key, value, other.nodes[index] if index < len(other.nodes) else None, frame)
 
 

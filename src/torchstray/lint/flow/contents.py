@@ -97,7 +97,7 @@ def element_of(value: Value, frame: Frame) -> Value:
     if type(value) is Layer:
         return child_of(value)
     if type(value) is Data and (value.on_model_device or value.sources):
-        dims = 0 if value.on_model_device else fewer_dims(value.dims, 1)
+        dims = 0 if value.on_model_device or value.dims is None else fewer_dims(value.dims, 1)
         return Data(
             value.tensor and not value.mixed,
             value.on_model_device,

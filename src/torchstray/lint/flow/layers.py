@@ -69,6 +69,7 @@ def make_torch_layer(dotted: str, arguments: Arguments, frame: Frame) -> Layer:
         weights = [each for each in data_in(arguments.values(), frame) if each.tensor and each.dims != 0]
         layer.sources = frozenset().union(*(each.sources for each in weights))
         layer.stateful = layer.stateful or (bool(weights) and frame.run.before_move)
+        layer.moved |= bool(weights) and all(each.explicit_device for each in weights)
     elif name.startswith("Embedding"):
         given = (
             arguments.get(0, "embeddings")

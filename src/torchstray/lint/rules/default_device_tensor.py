@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from torchstray.lint.diagnostic import Diagnostic, diagnose
-from torchstray.lint.fixes.placing import on_model_device
+from torchstray.lint.fixes.placing import nearest_tensor, on_model_device
 from torchstray.lint.flow.contents import leaves
 from torchstray.lint.flow.torch_names import CONVERTERS
 from torchstray.lint.flow.trace import Factory, Site, SlotScope, Trace, Use, UseKind
@@ -26,11 +26,12 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
         uses += [] if factory.empty else kept.get(factory, [])
         if any(use.kind is UseKind.MOVED for use in factory.uses):
             uses = [use for use in uses if harm_of_use(use) is PROVED]
-        nearest = next((text for text, data in factory.neighbours if not data.distribution), "x")
         harm = harm_of(uses)
         if harm.severity is Severity.NOTE or any(use.kind is UseKind.DROPPED for use in factory.uses):
             continue
-        fix = attempt(on_model_device, factory, uses)
+        reference = nearest_tensor(factory)
+        nearest = reference or next((text for text, data in factory.neighbours if not data.distribution), "x")
+        fix = attempt(on_model_device, factory, reference, uses)
         if harm.site and (isinstance(harm.site.node, ast.Return) or fix is None):
             if harm.site in reported:
                 continue  # One value on the CPU is one finding, however many calls went into it.

@@ -117,7 +117,7 @@ def _callee(function: ast.FunctionDef, code: Codebase) -> ast.ClassDef | ast.Fun
         return function
     if function.name == "__init__":
         return owner
-    may_be_a_hook = Class.of(code.file_of(owner), owner).has_unknown_base
+    may_be_a_hook = Class.of(code.file_of(owner), owner).may_have_hooks
     if may_be_a_hook or function.name in FORWARD_PASSES or function.name.endswith("__"):
         raise _AnyValueError
     return function

@@ -1,8 +1,10 @@
 """Why no run of a project gets to a line."""
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from torchstray.lint.classes import Class, decorators_of
 from torchstray.lint.codebase import Codebase, Span
@@ -12,6 +14,7 @@ from torchstray.rules.names import FORWARD_PASSES, MODULE_CONVERSIONS
 
 _CALLED_BY_TORCH = frozenset(
     {*FORWARD_PASSES, *MODULE_CONVERSIONS, "train", "eval", "_apply", "right_inverse"}
+    | {"reset_parameters", "_reset_parameters", "_conv_forward", "_sa_block", "_mha_block", "_ff_block"}
     | {"state_dict", "load_state_dict", "get_extra_state", "set_extra_state"}
     | {"_save_to_state_dict", "_load_from_state_dict"}
 )
@@ -33,6 +36,8 @@ def _why_not_reached(node: ast.AST, code: Codebase, callees: tuple[ast.AST, ...]
     for outer in code.ancestors(node):
         if isinstance(outer, ast.FunctionDef) and _is_uncalled(outer, code, callees):
             return f"Nothing that the project runs calls `{outer.name}`."
+        if isinstance(outer, ast.ClassDef) and _is_unnamed(outer, code):
+            return f"Nothing in the project names `{outer.name}`."
     return None
 
 
@@ -67,13 +72,34 @@ def _is_uncalled(method: ast.FunctionDef, code: Codebase, callees: tuple[ast.AST
     return all(map(partial(_why_not_reached, code=code, callees=(*callees, method)), callers))
 
 
+def _is_unnamed(node: ast.ClassDef, code: Codebase) -> bool:
+    """Whether a module is left over in a file whose other classes the project imports by name."""
+    file = code.file_of(node)
+    cls, path = Class.of(file, node), Path(file.source.name)
+    if not cls.is_module or node.decorator_list or _plain(node.name) == _plain(path.stem):
+        return False  # A registry may find it, or a loader that goes by the file's name.
+    word = rf"\b{node.name}\b"
+    if len(re.findall(word, file.source.text)) > len(re.findall(word, file.source.lines_of(node))):
+        return False
+    if len(code.search(node.name)) > 1 or code.is_in_docs_or_settings(node.name):
+        return False
+    if code.search(path.stem, rf"{re.escape(path.stem)} import \*|getattr\([\w.]*{re.escape(path.stem)},"):
+        return False
+    others = (each.name for each in file.tree.body if isinstance(each, ast.ClassDef) and each is not node)
+    return any(code.search(name, rf"{re.escape(path.stem)} import [^\n]*\b{name}\b") for name in others)
+
+
+def _plain(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
 def _may_have_unseen_callers(method: ast.FunctionDef, code: Codebase) -> bool:
     """A function or a plain class is there for a library's users. A module's entrance is `forward`."""
     name, owner = method.name, code.parent(method)
     if not isinstance(owner, ast.ClassDef) or name in _CALLED_BY_TORCH or name.endswith("__"):
         return True
     cls = Class.of(code.file_of(owner), owner)
-    if not cls.is_module or cls.has_unknown_base or decorators_of(method) - PLAIN_DECORATORS:
+    if not cls.is_module or cls.may_have_hooks or decorators_of(method) - PLAIN_DECORATORS:
         return True
     is_looked_up = any("getattr(self, f" in each.file.source.lines_of(each.node) for each in cls.lineage)
     in_a_string_or_example = code.search(name, rf"""["']{name}["']|>>>[^\n]*\.{name}\(""")
