@@ -39,6 +39,15 @@ def make_tensor(dotted: str, name: str, arguments: Arguments, frame: Frame) -> V
     first = arguments.get(0, "data")
     if name == "normal" and "size" not in arguments.named and len(arguments.positional) < 3:
         return tensors.call_function(name, arguments, frame)
+    values = arguments.get(1, "values")
+    if (
+        name == "sparse_coo_tensor"
+        and type(values) is Data
+        and not values.sources
+        and not frame.run.before_move
+    ):
+        # It is made where its values are.
+        return with_options(replace(combine([values], frame, None), tensor=True), arguments, frame)
     if name in names.CONVERTERS and type(first) is Data and (first.tensor or first.on_model_device):
         # A tensor stays on its device, and an argument may be one.
         kept = combine([first], frame, None)
