@@ -118,3 +118,17 @@ def test_help_takes_the_device_where_the_fix_does(lint):
     (finding,) = lint(source).findings
     assert "next(self.parameters()).device" in finding.help
     assert finding.help in lint(source).fixed().decode()
+
+
+def test_dimensions_of_another_stray_are_no_proof(lint):
+    source = (
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def __init__(self, settings):\n"
+        "        super().__init__()\n"
+        "        self.leak = torch.tensor(settings.leak)\n"
+        "        self.state = torch.zeros(4)\n"
+        "    def forward(self, x: torch.Tensor):\n"
+        "        return x + self.leak * self.state\n"
+    )
+    assert [each.severity for each in lint(source).findings] == ["warning", "error"]

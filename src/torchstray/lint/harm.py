@@ -84,7 +84,11 @@ def harm_of_stray(stray: StaticStray, trace: Trace) -> Harm:
     """What leaving a stored tensor behind does."""
     if stray.is_carried or stray.slot.did(UseKind.DROPPED) or _is_scalar_placeholder(stray):
         return HARMLESS
-    harm = harm_of(_uses_as_tensor(stray))
+    uses = _uses_as_tensor(stray)
+    harm = harm_of(uses)
+    is_always_with_others = all(use.value and len(use.value.sources) > 1 for use in uses)
+    if is_always_with_others and all(data.dims is None for data in stray.tensors):
+        harm = harm.at_most(LIKELY)  # It may be 0-dim, and the dimensions those of another stray.
     is_moved_at_use = any(use.entry not in MOVES for use in stray.slot.did(UseKind.MOVED))
     if is_moved_at_use and harm.severity is not Severity.ERROR:
         harm = harm.at_most(GUESSED)  # The code knows where it is.

@@ -141,7 +141,8 @@ def _dims(name: str, arguments: Arguments) -> int | None:
     if name in names.FACTORY_DIMS:
         return names.FACTORY_DIMS[name]
     if name in names.CONVERTERS:
-        return _nesting(arguments.get(0, "data"))
+        dims = _nesting(arguments.get(0, "data"))
+        return 0 if dims is None and _converts_one_item(arguments.node) else dims
     shape = arguments.named.get("size")
     if shape is None and name in names.SHAPE_POSITIONS and arguments.positional:
         shape = arguments.get(names.SHAPE_POSITIONS[name])
@@ -152,6 +153,14 @@ def _dims(name: str, arguments: Arguments) -> int | None:
             return _nesting(arguments.positional[0]) or SOME_DIMS
         shape = arguments.positional[0] if len(arguments.positional) == 1 else None
     return len(shape.items) if type(shape) is Container and shape.exact else SOME_DIMS
+
+
+def _converts_one_item(call: ast.Call | None) -> bool:
+    """`torch.tensor(settings[0])` is most often a number."""
+    match call:
+        case ast.Call(_, [ast.Subscript(_, ast.Constant(int())), *_]):
+            return True
+    return False
 
 
 def _nesting(value: Value, depth: int = 4) -> int | None:
