@@ -1,7 +1,8 @@
 """Holds the simulated GPU against the CPU, on every operation and module that torch has sample inputs for.
 
 Each sample runs on the CPU, and then on the simulated device. Outputs and gradients must say that they are
-on cuda:0, and must be equal bit for bit. A sample that fails on the CPU is left out.
+on cuda:0, and must be equal bit for bit. A sample that fails on the CPU is left out. A few of torch's
+functions take another route when their operators are observed, and the CPU's result on that route counts too.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torchstray.devices.events import Mismatch, Observer
@@ -50,6 +52,13 @@ class RefusalsPass(Observer):
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         raise mismatch.error
+
+
+class Observing(TorchDispatchMode):
+    """Changes no operator."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
 
 
 def moved(value: Any, device: str) -> Any:
@@ -156,20 +165,26 @@ def seeded(trial: MixTrial, device: str) -> list[Any]:
     return trial(device)
 
 
-def fault_in(subject: Subject, trial: MixTrial, expected: list[Any]) -> str | None:
+def bits_on_gpu(trial: MixTrial) -> list[Any] | str:
+    """The results, or what went wrong."""
     try:
         results = seeded(trial, "cuda")
     except Exception as error:
         return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     if elsewhere := [tensor.device for tensor in tensors(results) if tensor.device != GPU]:
         return f"a result is on {elsewhere[0]}"
-    if subject.has_values and list(map(bits, results)) != list(map(bits, expected)):
-        return "a result differs from the CPU's"
-    return None
+    return list(map(bits, results))
+
+
+def bits_when_observed(trial: MixTrial) -> list[Any]:
+    with Observing():
+        results = seeded(trial, "cpu")
+    return list(map(bits, results))
 
 
 def check(subject: Subject, tally: Counter[str]) -> None:
     baselines = []
+    torch.default_generator.manual_seed(0)
     # All are made first, because some generators change a sample that they have already given.
     for trial in list(subject.trials()):
         try:
@@ -180,7 +195,16 @@ def check(subject: Subject, tally: Counter[str]) -> None:
         tally[f"{subject.kind} that do not run on the CPU"] += 1
         return
     with Simulation("cuda", observers=[RefusalsPass()], continue_on_mismatch=True):
-        faults = [fault for trial, expected in baselines if (fault := fault_in(subject, trial, expected))]
+        outcomes = [bits_on_gpu(trial) for trial, _ in baselines]
+    faults = []
+    for (trial, expected), outcome in zip(baselines, outcomes, strict=True):
+        if isinstance(outcome, str):
+            faults.append(outcome)
+        elif subject.has_values and outcome != list(map(bits, expected)):
+            if outcome == bits_when_observed(trial):
+                tally["samples that equal the CPU's when its operators are observed"] += 1
+            else:
+                faults.append("a result differs from the CPU's")
     tally["samples"] += len(baselines)
     tally[f"{subject.kind} that {'FAIL' if faults else 'pass'}"] += 1
     if faults:
