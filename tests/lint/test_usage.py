@@ -197,3 +197,32 @@ model = Net(load()).to("cuda")
 def test_a_loss_in_a_helper_is_where_its_weights_were_put(check, weight, severity):
     checker = check({"net.py": HELPER.format(weight=f"torch.ones(4){weight}")}, "net.py")
     assert [each.finding.severity for each in checker.diagnostics] == [severity]
+
+
+MARGIN = """
+import torch
+class Margin(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.center = torch.zeros(4, requires_grad=True{device})
+    def forward(self, x: torch.Tensor):
+        return x - self.center
+"""
+OWN_OPTIMIZER = (
+    "class Dual(torch.optim.Optimizer):\n    def __init__(self, loss):\n        self.c = loss.center\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("device", "train", "severity"),
+    [
+        (", device=device", OWN_OPTIMIZER, "note"),
+        (", device=device", "torch.optim.SGD([loss.center], lr=1)", "note"),
+        (", device=device", "groups = [{'params': loss.center}]  # for the optimizer", "note"),
+        (", device=device", "torch.optim.SGD(loss.parameters(), lr=1)", "error"),
+        ("", OWN_OPTIMIZER, "error"),
+    ],
+)
+def test_a_tensor_that_an_optimizer_gets_by_name(check, device, train, severity):
+    checker = check({"loss.py": MARGIN.format(device=device), "train.py": train}, "loss.py", "train.py")
+    assert [each.finding.severity for each in checker.diagnostics] == [severity]

@@ -33,6 +33,8 @@ class Diagnostic:
     """The fault needs one of these to run."""
     uses: tuple[Span, ...] = ()
     """And one of these, if any is given."""
+    is_only_untrained: bool = False
+    """Its device does no harm, so all is well if an optimizer gets it by another way."""
 
     def as_note(self, reason: str) -> "Diagnostic":
         """The same finding, where `reason` shows it to be harmless."""

@@ -118,6 +118,9 @@ def _uses_as_tensor(stray: StaticStray) -> list[Use]:
     if others and all(each.role and each.excludes(store) for each in others):
         # It only takes the place of what the other arm of a condition registers.
         uses = [use for use in uses if not store.rules_out(use)]
+    if slot.did(UseKind.FILLED_FROM_DEVICE):
+        # A table that is kept on the CPU on purpose, so its callers keep its indices there.
+        uses = [use for use in uses if use.kind is not UseKind.INDEXED]
     if _SCALAR_NAME.search(slot.name):
         uses = [use for use in uses if use.value and use.value.dims]
     return uses

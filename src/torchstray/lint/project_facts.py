@@ -25,6 +25,10 @@ _SETS_DEFAULT = re.compile(
 )
 _MOVES_AN_ATTRIBUTE = re.compile(rf"{_MODEL}(?:\.[\w.]+)?\.(\w+) = [^\n]*(?:device|\.cuda\()", re.IGNORECASE)
 _APPLIES_TO_ANOTHER = re.compile(r"(?<!self)\.(\w+) = [^\n]*\bfn\b")
+_OPTIMIZER_CLASS = re.compile(r"^class \w+\([\w.]*Optimizer\)", re.MULTILINE)
+_TAKES_AN_ATTRIBUTE = re.compile(r"self\.\w+ = (?!self\.)\w+\.(\w+) *$", re.MULTILINE)
+_GIVES_TO_AN_OPTIMIZER = re.compile(r"optim\w*\.\w+\([^\n]*\[|[\"']params[\"']: ")
+_ATTRIBUTE_AS_AN_ITEM = re.compile(r"\.(\w+)(?=[,\]}])")
 _ABOUT_THE_DEFAULT = (Rule.DEFAULT_DEVICE_TENSOR, Rule.UNREGISTERED_TENSOR, Rule.UNREGISTERED_DISTRIBUTION)
 _ABOUT_A_MOVE = (*_ABOUT_THE_DEFAULT, Rule.STALE_CACHE, Rule.STALE_DEVICE)
 
@@ -38,6 +42,8 @@ class ProjectFacts:
     """The folders and files that run with a GPU as the default device."""
     moved_attributes: frozenset[str] = frozenset()
     """The attributes that code outside their class moves, such as a parent's `_apply`."""
+    optimized_attributes: frozenset[str] = frozenset()
+    """The attributes that an optimizer is given, or takes, by name."""
 
     @staticmethod
     def of_file(trace: Trace) -> "ProjectFacts":
@@ -53,6 +59,7 @@ class ProjectFacts:
             int(any(cls.file is file for cls in trace.instances)),
             frozenset([_reach_of_default(file)] if sets_default else []),
             frozenset(attributes),
+            _optimized_attributes(text),
         )
 
     @staticmethod
@@ -63,6 +70,7 @@ class ProjectFacts:
             sum(each.files_with_modules for each in parts),
             frozenset().union(*(each.default_device_in for each in parts)),
             frozenset().union(*(each.moved_attributes for each in parts)),
+            frozenset().union(*(each.optimized_attributes for each in parts)),
         )
 
     @property
@@ -72,17 +80,28 @@ class ProjectFacts:
 
     def why_harmless(self, diagnostic: Diagnostic) -> str | None:
         finding = diagnostic.finding
+        attribute = (finding.path or "").rpartition(".")[2]
         if finding.rule in _ABOUT_THE_DEFAULT and any(
             map(Path(finding.file or "").is_relative_to, self.default_device_in)
         ):
             return "This project changes the default device, so the tensor may start on the right one."
-        if finding.rule in _ABOUT_A_MOVE and (finding.path or "").rpartition(".")[2] in self.moved_attributes:
+        if finding.rule in _ABOUT_A_MOVE and attribute in self.moved_attributes:
             return "Other code of this project moves an attribute of this name."
+        if diagnostic.is_only_untrained and attribute in self.optimized_attributes:
+            return "An optimizer of this project trains an attribute of this name."
         if diagnostic.is_guess and self.moves_models:
             return "The checked code moves its models, and was not seen to use this one in a way that fails."
         if diagnostic.is_guess and self.files_with_modules >= _FILES_OF_A_LIBRARY:
             return "None of the checked files was seen to use it in a way that fails."
         return None
+
+
+def _optimized_attributes(text: str) -> frozenset[str]:
+    if "ptim" not in text:
+        return frozenset()
+    lines = "\n".join(_code_lines(text, _GIVES_TO_AN_OPTIMIZER))
+    taken = _TAKES_AN_ATTRIBUTE.findall(text) if _OPTIMIZER_CLASS.search(text) else []
+    return frozenset(_ATTRIBUTE_AS_AN_ITEM.findall(lines) + taken)
 
 
 def _reach_of_default(file: File) -> Path:

@@ -97,5 +97,7 @@ def _assign_item(target: ast.Subscript, value: Value, frame: Frame) -> None:
         layers.assign(owner, "", value, frame)
     elif type(owner) is Data and owner.tensor:
         frame.record(UseKind.WRITTEN, owner, target)  # The value and the index may be on any device.
+        if type(value) is Data and value.explicit_cpu:
+            frame.record(UseKind.FILLED_FROM_DEVICE, owner, target)
     else:
         layers.mark_escaped(value)

@@ -183,6 +183,10 @@ def _apply_layer(
             return Data(True, sources=operands[0].sources, dims=operands[0].dims)
         return Data(on_model_device=layer.registered and not strays, evidence=Evidence.INPUT)
     seen = layer.cls is None and layer.stateful is not None and layer.name != "CTCLoss"
+    if seen and any(part.cls for part in layer.parts) and layer.name not in names.LAYER_CONTAINERS:
+        strays = [
+            each for each in strays if each is operands[0]
+        ]  # On some paths, it is the project's own layer.
     for stray in strays:
         frame.record(UseKind.MIXED if seen else UseKind.COMBINED, stray, arguments.node, partner)
     frame.record(UseKind.MIXED, Data(True, sources=layer.sources, dims=1), arguments.node, partner)

@@ -49,6 +49,8 @@ class UseKind(Enum):
     """Moved, with the result thrown away."""
     WRITTEN = auto()
     """Changed in place."""
+    FILLED_FROM_DEVICE = auto()
+    """Given elements that the code has brought to the CPU for it."""
     NEEDS_CPU = auto()
     """Used in a way that needs it on the CPU, or that brings it back there."""
     UPCAST = auto()

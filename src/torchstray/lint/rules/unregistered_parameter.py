@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchstray.lint.diagnostic import Diagnostic, Fix, diagnose
 from torchstray.lint.fixes.buffers import require_own_name
@@ -30,13 +31,14 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
             continue
         what = f"keeps a trainable tensor in {stray.place}"
         what = "needs gradients, but is not a Parameter" if stray.is_direct else what
-        yield blame(
+        diagnostic = blame(
             Rule.UNREGISTERED_PARAMETER,
             stray,
             harm_of_untrained(stray, context),
             f"`{stray.name}` {what}",
             fix=attempt(_as_parameter if stray.is_direct else as_parameter_container, stray),
         )
+        yield replace(diagnostic, is_only_untrained=context.harm(stray).severity is Severity.NOTE)
 
 
 def _trainable_buffers(instance: Instance) -> Iterator[Diagnostic]:
