@@ -1,5 +1,6 @@
 """An override of `to`, `cuda` or `cpu` that skips `super()`, or that a parent's move never calls."""
 
+import ast
 import re
 from collections.abc import Iterator
 
@@ -59,10 +60,12 @@ def _skips_super(instance: Instance, trace: Trace) -> Iterator[Diagnostic]:
         text = cls.file.source.lines_of(node).partition("\n")[2]
         if not source_skips_super(node) or _MOVES_BY_HAND.search(text):
             continue
+        named = _attributes_named(node, cls)
         left = [
             slot.name
             for slot in instance.slots.values()
             if name not in slot.readers
+            and slot.name not in named
             and any(store.role and _has_state(store.value, trace) for store in slot.stores)
         ]
         if left:
@@ -75,6 +78,17 @@ def _skips_super(instance: Instance, trace: Trace) -> Iterator[Diagnostic]:
                 help=remedies.call_super(name),
                 path=f"{cls.name}.{name}",
             )
+
+
+def _attributes_named(method: ast.AST, cls: Class) -> set[str]:
+    """By a method and those that it calls. Its reads are not its own if the constructor calls it."""
+    named: set[str] = set()
+    todo = [method]
+    while todo:
+        new = {node.attr for node in ast.walk(todo.pop()) if isinstance(node, ast.Attribute)} - named
+        named |= new
+        todo += [cls.members[name].node for name in new if name in cls.members]
+    return named
 
 
 def _has_state(value: Value, trace: Trace) -> bool:
