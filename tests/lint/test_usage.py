@@ -1,4 +1,4 @@
-"""A fault that the project never runs into is a note, and one that it may run into stays an error."""
+"""A fault that the project never runs into is a note, and one that it may run into is a warning."""
 
 import pytest
 
@@ -83,8 +83,6 @@ def test_an_option_that_is_never_set(findings, forward, built, option):
 @pytest.mark.parametrize(
     ("built", "more"),
     [
-        ("Net(4, noisy=True)", {}),
-        ("Net(4, True)", {}),
         ("Net(4, noisy=arguments.noise)", {}),
         ("Net(*arguments)", {}),
         ("Net(**settings)", {"settings.yaml": "noisy: true"}),
@@ -100,7 +98,21 @@ def test_an_option_that_is_never_set(findings, forward, built, option):
 )
 def test_an_option_that_may_be_set(findings, built, more):
     found = findings(f"if self.noisy:\n    {FAULT}", built=built, more=more)
-    assert [each.severity for each in found] == ["error"]
+    assert [each.severity for each in found] == ["warning"]
+    assert "It is met only if `self.noisy`." in found[0].detail
+
+
+@pytest.mark.parametrize(
+    ("forward", "built"),
+    [
+        (f"if self.noisy:\n    {FAULT}", "Net(4, noisy=True)"),
+        (f"if self.noisy:\n    {FAULT}", "Net(4, True)"),
+        (f"if not self.training:\n    {FAULT}", "Net(4)"),
+        ("z = torch.ones(3, 4)\nx = self.fc(z) if self.noisy else self.fc(-z)", "Net(4, flags.noisy)"),
+    ],
+)
+def test_a_condition_that_is_sure_to_be_met(findings, forward, built):
+    assert [each.severity for each in findings(forward, built=built)] == ["error"]
 
 
 def test_one_use_that_runs_is_enough(findings):
@@ -226,3 +238,20 @@ OWN_OPTIMIZER = (
 def test_a_tensor_that_an_optimizer_gets_by_name(check, device, train, severity):
     checker = check({"loss.py": MARGIN.format(device=device), "train.py": train}, "loss.py", "train.py")
     assert [each.finding.severity for each in checker.diagnostics] == [severity]
+
+
+@pytest.mark.parametrize(("value", "severity"), [("tensors[0]", "note"), ("torch.ones(4)", "error")])
+def test_a_module_that_only_carries_tensors(findings, value, severity):
+    state = f"""
+import torch
+class State(torch.nn.Module):
+    def __init__(self, tensors):
+        super().__init__()
+        self.register_buffer("first", {value})
+    def forward(self, x):
+        return x * self.first
+class Gate(torch.nn.Module):
+    def forward(self, x):
+        return State(load())(x)
+"""
+    assert [each.severity for each in findings(more={"other.py": state})] == [severity]

@@ -41,6 +41,11 @@ class Diagnostic:
         detail = f"{self.finding.rule.explanation} {reason}"
         return Diagnostic(replace(self.finding, severity=Severity.NOTE, detail=detail, fix=None))
 
+    def as_warning(self, reason: str) -> "Diagnostic":
+        """The same finding, where `reason` shows that it is not certain."""
+        detail = f"{self.finding.detail} {reason}"
+        return replace(self, finding=replace(self.finding, severity=Severity.WARNING, detail=detail))
+
 
 def diagnose(
     rule: Rule,

@@ -14,7 +14,7 @@ from torchstray.lint.files.workspace import Workspace
 from torchstray.lint.fixes.apply import apply_fixes
 from torchstray.lint.project_facts import ProjectFacts
 from torchstray.lint.safety.proving import Prover
-from torchstray.lint.usage import why_unused
+from torchstray.lint.usage import why_uncertain, why_unused
 from torchstray.report.finding import Finding, FixSafety, Severity
 
 _FILES_PER_BATCH = 50
@@ -82,8 +82,11 @@ class Checker:
             return diagnostic
         if reason := facts.why_harmless(diagnostic):
             return diagnostic.as_note(reason)
-        if facts.shows_its_callers and (reason := why_unused(diagnostic, self._codebases)):
-            return diagnostic.as_note(reason)
+        if facts.shows_its_callers:
+            if reason := why_unused(diagnostic, self._codebases):
+                return diagnostic.as_note(reason)
+            if reason := why_uncertain(diagnostic, self._codebases):
+                diagnostic = diagnostic.as_warning(reason)
         if (fix := diagnostic.fix) is None:
             return diagnostic
         return with_verdict(diagnostic, fix, self._prover.settle(fix.safety, path))

@@ -8,7 +8,7 @@ from torchstray.lint.diagnostic import Diagnostic, diagnose
 from torchstray.lint.flow.contents import family
 from torchstray.lint.flow.hierarchy import descendants, has_state
 from torchstray.lint.flow.trace import Trace
-from torchstray.lint.flow.values import Data, Device, Layer
+from torchstray.lint.flow.values import Data, Device, Layer, MemberKind
 from torchstray.lint.harm import GUESSED, HARMLESS, LIKELY, PROVED, Harm
 from torchstray.lint.rules.context import RuleContext
 from torchstray.rules import Rule, remedies
@@ -44,9 +44,22 @@ def _harm(layer: Layer, trace: Trace) -> Harm:
     is_placed = layer.moved or _is_built_on_a_device(layer, trace)
     if is_placed and (not has_state(layer, trace, buffers=False) or _NORM.search(layer.name)):
         return HARMLESS  # It is on the device, and has no weights, or only ones that change nothing.
+    if not has_state(layer, trace, buffers=False) and _may_hold_what_it_is_given(layer, trace):
+        return GUESSED
     if not layer.registered:
         return PROVED
     return GUESSED if layer.moved and _replaces_another(layer, trace) else LIKELY
+
+
+def _may_hold_what_it_is_given(layer: Layer, trace: Trace) -> bool:
+    """Whether a buffer is not always made by the layer itself, so that it may be on the device already."""
+    instances = descendants(layer, trace)[1]
+    stores = (store for each in instances for slot in each.slots.values() for store in slot.stores)
+    return any(
+        store.branch or not getattr(store.value, "made_on_cpu", False)
+        for store in stores
+        if store.role is MemberKind.BUFFER
+    )
 
 
 def _is_built_on_a_device(layer: Layer, trace: Trace) -> bool:

@@ -20,11 +20,26 @@ _CALLED_BY_TORCH = frozenset(
 )
 _LEAVE = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 _MAX_CALLERS_DEEP = 4
+_USUALLY_PASSED = re.compile(r"training|grad_enabled|step|epoch|__name__|^\w+ is not None$")
 
 
 def why_never_run(span: Span, code: Codebase) -> str | None:
     node: ast.AST = code.node_at(span, ast.AST)
     return _why_not_reached(node, code, ())
+
+
+def conditions_of(span: Span, code: Codebase) -> list[str]:
+    """The tests on the way there whose outcome is open, apart from those that most jobs pass at times."""
+    node: ast.AST = code.node_at(span, ast.AST)
+    found = []
+    for parent in code.ancestors(node):
+        if isinstance(parent, ast.If | ast.IfExp) and node is not parent.test:
+            is_taken = node in parent.body if isinstance(parent, ast.If) else node is parent.body
+            test = parent.test if is_taken else ast.UnaryOp(ast.Not(), parent.test)
+            if outcome_of(test, code) is None:
+                found.append(ast.unparse(test))
+        node = parent
+    return [text for text in found if not _USUALLY_PASSED.search(text)]
 
 
 def _why_not_reached(node: ast.AST, code: Codebase, callees: tuple[ast.AST, ...]) -> str | None:
