@@ -1,12 +1,12 @@
 """The private parts of `multiprocessing` and of Lightning's launcher through which children are followed."""
 
+import importlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from multiprocessing import spawn, util
 from multiprocessing.process import BaseProcess
 from types import ModuleType
@@ -72,7 +72,8 @@ def own_fork_server() -> Iterator[None]:
 
 class _ImportsTorch:
     def __reduce__(self) -> tuple[Any, ...]:
-        return import_module, ("torch",)
+        # A function is pickled by its name, and `import_module` may be patched.
+        return importlib.__import__, ("torch",)
 
 
 @contextmanager

@@ -79,3 +79,19 @@ def test_transformers_gets_its_default_attention(gpu):
     model = AutoModel.from_config(config, attn_implementation="flash_attention_2")
     assert model.config._attn_implementation == "sdpa"
     assert "flash_attention_2" in gpu.caveats[0]
+
+
+def test_a_child_is_spawned_after_such_a_library_was_imported(launch, tmp_path):
+    (tmp_path / "flash_attn.py").touch()
+    (tmp_path / "job.py").write_text(
+        "import multiprocessing, flash_attn\n"
+        "def work():\n"
+        "    import torch\n"
+        "    print(torch.ones(1, device='cuda').device)\n"
+        "if __name__ == '__main__':\n"
+        "    child = multiprocessing.get_context('spawn').Process(target=work)\n"
+        "    child.start()\n"
+        "    child.join()\n"
+    )
+    run = launch.run("job.py")
+    assert (run.status, run.stdout) == (0, "cuda:0\n"), run.stderr
