@@ -80,7 +80,9 @@ def destination(name: str, arguments: Arguments) -> Value | None:
     if target is None:
         return UNKNOWN if arguments.open else None
     if type(target) is Symbol:
-        return Device(name="cuda") if "cuda" in target.dotted else None
+        if "cuda" in target.dotted:
+            return Device(name="cuda")
+        return Device() if "device" in target.dotted.lower() else None
     if name == "type" and _may_be_a_tensor_type(arguments.node):
         return UNKNOWN if target is Plain.DTYPE else target
     return None if target is Plain.DTYPE or is_none(target) or _is_only_a_dtype(arguments.node) else target
