@@ -142,7 +142,7 @@ def _dims(name: str, arguments: Arguments) -> int | None:
         return names.FACTORY_DIMS[name]
     if name in names.CONVERTERS:
         dims = _nesting(arguments.get(0, "data"))
-        return 0 if dims is None and _converts_one_item(arguments.node) else dims
+        return 0 if dims is None and _converts_a_number(arguments.node) else dims
     shape = arguments.named.get("size")
     if shape is None and name in names.SHAPE_POSITIONS and arguments.positional:
         shape = arguments.get(names.SHAPE_POSITIONS[name])
@@ -155,11 +155,13 @@ def _dims(name: str, arguments: Arguments) -> int | None:
     return len(shape.items) if type(shape) is Container and shape.exact else SOME_DIMS
 
 
-def _converts_one_item(call: ast.Call | None) -> bool:
-    """`torch.tensor(settings[0])` is most often a number."""
+def _converts_a_number(call: ast.Call | None) -> bool:
+    """`torch.tensor(settings[0])` and `torch.tensor(head_dim)` most often do."""
     match call:
         case ast.Call(_, [ast.Subscript(_, ast.Constant(int())), *_]):
             return True
+        case ast.Call(_, [ast.Name(name) | ast.Attribute(attr=name), *_]):
+            return name.rpartition("_")[2] in ("dim", "channels", "heads", "len", "length", "classes")
     return False
 
 
