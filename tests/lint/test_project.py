@@ -171,6 +171,11 @@ def test_a_script_sets_the_default_device_for_its_whole_project(check):
     assert paths(check({"models/net.py": NET, "train.py": f"import torch\n{SETS_DEFAULT}"})) == []
 
 
+def test_a_message_that_quotes_the_call_sets_no_default(check):
+    advice = 'raise ValueError("Do not call `torch.set_default_device(device)` here.")'
+    assert paths(check({"models/net.py": NET, "train.py": advice})) == ["Net.eye"]
+
+
 def test_a_class_sets_the_default_device_only_for_its_folder(check):
     trainer = f"import torch\nclass Trainer:\n    def start(self):\n        {SETS_DEFAULT}"
     files = {"zoo/__init__.py": "", "zoo/text/__init__.py": "", "zoo/text/trainer.py": trainer}

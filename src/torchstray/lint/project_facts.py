@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchstray.lint.classes import last_part
 from torchstray.lint.diagnostic import Diagnostic
 from torchstray.lint.flow.trace import Trace
 from torchstray.lint.project import File
@@ -53,7 +54,7 @@ class ProjectFacts:
         for cls in trace.instances:
             if cls.file is file and "_apply" in cls.own:
                 attributes.update(_APPLIES_TO_ANOTHER.findall(file.source.lines_of(cls.own["_apply"].node)))
-        sets_default = "set_default_" in text and _code_lines(text, _SETS_DEFAULT)
+        sets_default = "set_default_" in text and _sets_default(file.tree)
         return ProjectFacts(
             any(step.verb == "to" for step in trace.steps) or any(map(_MOVES_A_MODEL.search, moves)),
             int(any(cls.file is file for cls in trace.instances)),
@@ -104,13 +105,20 @@ def _optimized_attributes(text: str) -> frozenset[str]:
     return frozenset(_ATTRIBUTE_AS_AN_ITEM.findall(lines) + taken)
 
 
+def _sets_default(tree: ast.AST) -> bool:
+    """By a call, and not by a message or a docstring that quotes one."""
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    setters = (call for call in calls if last_part(ast.unparse(call.func)).startswith("set_default_"))
+    return any(_SETS_DEFAULT.search(ast.unparse(call)) for call in setters)
+
+
 def _reach_of_default(file: File) -> Path:
     """The code that runs with the default device that `file` sets. A class speaks only for its folder."""
     path = Path(file.source.name)
     if "test" in path.name:
         return path
     classes = (node for node in file.tree.body if isinstance(node, ast.ClassDef))
-    in_class = any(_code_lines(file.source.lines_of(node), _SETS_DEFAULT) for node in classes)
+    in_class = any(map(_sets_default, classes))
     return file.folder if in_class else file.roots[0]
 
 
