@@ -1,4 +1,6 @@
-"""The two halves of a step of torch's own optimizers. Neither runs a hook or any other code of the user's."""
+"""The parts of a step of torch's own optimizers. None runs a hook or any other code of the user's."""
+
+from torch.optim import Optimizer
 
 from torchstray.compat.internals import Internal
 
@@ -10,3 +12,10 @@ GATHERS = tuple(Internal(f"torch.optim.{name.lower()}", f"{name}._init_group", _
 
 UPDATES = tuple(Internal(f"torch.optim.{name.lower()}", name.lower(), _REASON) for name in _CLASSES)
 """Functions that update those lists in place. AdamW uses Adam's."""
+
+_NEWER_CHECK = "_accelerator_graph_capture_health_check"
+CAPTURE_CHECK = Internal(
+    "torch.optim",
+    f"Optimizer.{_NEWER_CHECK if hasattr(Optimizer, _NEWER_CHECK) else '_cuda_graph_capture_health_check'}",
+    "Each step asks whether a graph is being captured, and on a simulated device none ever is.",
+)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchstray.compat import internals
 from torchstray.compat.backing import PLAIN_TYPES
 from torchstray.compat.function_modes import is_alone, is_on
-from torchstray.compat.optimizers import GATHERS, UPDATES
+from torchstray.compat.optimizers import CAPTURE_CHECK, GATHERS, UPDATES
 from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
@@ -32,6 +32,13 @@ def patches() -> Iterator[Patch]:
         yield around_internal(update, partial(_update, names))
     for gather in GATHERS:
         yield around_internal(gather, _gather)
+    yield around_internal(CAPTURE_CHECK, _check_capture)
+
+
+def _check_capture(machine: Machine, original: Function, optimizer: Optimizer, /) -> None:
+    """All that is left for it to do is to initialise the device, and to warn about `capturable`."""
+    if not machine.is_initialized or any(group.get("capturable") for group in optimizer.param_groups):
+        original(optimizer)
 
 
 def _update(names: Sequence[str], machine: Machine, original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -88,12 +88,19 @@ def _kept_option(cls: ast.ClassDef, name: str, code: Codebase) -> ast.Name:
         for node in code.walk(cls)
         if isinstance(node, ast.Attribute) and node.attr == name and not isinstance(node.ctx, ast.Load)
     ]
-    set_from_outside = code.search(name, rf"""(?<!self)\.{name}\s*=[^=]|setattr\([^\n]*["']{name}["']""")
-    is_a_base = code.search(cls.name, rf"class \w+\([^)]*\b{cls.name}\b")
     match stores:
-        case [ast.Assign(value=ast.Name() as option)] if not (set_from_outside or is_a_base):
+        case [ast.Assign(value=ast.Name() as option)] if not _may_be_set_elsewhere(cls, name, code):
             return option
     raise _AnyValueError
+
+
+def _may_be_set_elsewhere(cls: ast.ClassDef, name: str, code: Codebase) -> bool:
+    """By a subclass, or from outside. Each pattern starts with a literal, which is quick to search for."""
+    return bool(
+        code.search(cls.name, rf"class \w+\([^)]*\b{cls.name}\b")
+        or code.search(name, rf"\.{name}(?<!self\.{name})\s*=[^=]")
+        or code.search("setattr(", rf"""setattr\([^\n]*["']{name}["']""")
+    )
 
 
 def _arguments(function: ast.FunctionDef, name: str, code: Codebase, relays: int) -> list[object]:
