@@ -19,7 +19,7 @@ from torchstray.rules import Rule
 
 _DETECTORS = [f"torchstray.lint.rules.{rule.name.lower()}" for rule in Rule]
 _RULES = [import_module(name) for name in _DETECTORS if find_spec(name)]
-_MAX_HELD_CHARACTERS = 10_000_000
+_MAX_HELD_CHARACTERS = 20_000_000
 """Past this much source the trees are dropped, so that memory does not grow with the project."""
 
 
