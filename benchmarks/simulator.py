@@ -229,8 +229,8 @@ def main() -> None:
         peak_memory_after(way, workload, int(steps))
         return
     print(f"torch {torch.__version__}")
+    report_footprint()  # First, since a child's peak memory starts from its parent's.
     report_times(options.rounds)
-    report_footprint()
 
 
 if __name__ == "__main__":
