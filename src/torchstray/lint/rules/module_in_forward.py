@@ -42,9 +42,10 @@ def check(context: RuleContext) -> Iterator[Diagnostic]:
 
 def _harm(layer: Layer, trace: Trace) -> Harm:
     is_placed = layer.moved or _is_built_on_a_device(layer, trace)
-    if is_placed and (not has_state(layer, trace, buffers=False) or _NORM.search(layer.name)):
+    has_weights = has_state(layer, trace, buffers=False)
+    if is_placed and (not has_weights or _NORM.search(layer.name)):
         return HARMLESS  # It is on the device, and has no weights, or only ones that change nothing.
-    if not has_state(layer, trace, buffers=False) and _may_hold_what_it_is_given(layer, trace):
+    if not has_weights and _may_hold_what_it_is_given(layer, trace):
         return GUESSED
     if not layer.registered:
         return PROVED

@@ -33,11 +33,9 @@ def conditions_of(span: Span, code: Codebase) -> list[str]:
     node: ast.AST = code.node_at(span, ast.AST)
     found = []
     for parent in code.ancestors(node):
-        if isinstance(parent, ast.If | ast.IfExp) and node is not parent.test:
-            is_taken = node in parent.body if isinstance(parent, ast.If) else node is parent.body
-            test = parent.test if is_taken else ast.UnaryOp(ast.Not(), parent.test)
+        for test, needed in _guard_of_arm(node, parent):
             if outcome_of(test, code) is None:
-                found.append(ast.unparse(test))
+                found.append(ast.unparse(test if needed else ast.UnaryOp(ast.Not(), test)))
         node = parent
     return [text for text in found if not _USUALLY_PASSED.search(text)]
 
@@ -59,10 +57,7 @@ def _why_not_reached(node: ast.AST, code: Codebase, callees: tuple[ast.AST, ...]
 def _guards(node: ast.AST, code: Codebase) -> Iterator[tuple[ast.expr, bool]]:
     """The tests that come before `node`, each with the outcome that leads to it."""
     for parent in code.ancestors(node):
-        if isinstance(parent, ast.IfExp) and node is not parent.test:
-            yield parent.test, node is parent.body
-        elif isinstance(parent, ast.If) and node is not parent.test:
-            yield parent.test, node in parent.body
+        yield from _guard_of_arm(node, parent)
         body = getattr(parent, "body", None)
         if isinstance(body, list) and node in body and not isinstance(parent, ast.Module | ast.ClassDef):
             for earlier in body[: body.index(node)]:
@@ -70,6 +65,14 @@ def _guards(node: ast.AST, code: Codebase) -> Iterator[tuple[ast.expr, bool]]:
                     code.adopt(code.file_of(parent), earlier.test)
                     yield earlier.test, False
         node = parent
+
+
+def _guard_of_arm(node: ast.AST, parent: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
+    """If `node` is in an arm of `parent`, the test and the outcome that leads there."""
+    if isinstance(parent, ast.IfExp) and node is not parent.test:
+        yield parent.test, node is parent.body
+    elif isinstance(parent, ast.If) and node is not parent.test:
+        yield parent.test, node in parent.body
 
 
 def _is_uncalled(method: ast.FunctionDef, code: Codebase, callees: tuple[ast.AST, ...]) -> bool:
