@@ -1,8 +1,11 @@
+import gc
 import socket
+import weakref
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from torch import nn
 
 import torchstray
 from torchstray.running import Program, RunOptions, run_program
@@ -31,3 +34,15 @@ def test_a_rendezvous_listens_on_loopback_alone(monkeypatch):
         server.set("key", "value")
         assert dist.TCPStore("localhost", server.port).get("key") == b"value"
     assert bound == [("127.0.0.1", server.port)]
+
+
+def test_a_group_outlives_the_reducer_that_would_deadlock_in_freeing_it():
+    with torchstray.simulate():
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        group = weakref.ref(dist.group.WORLD)
+        reducer = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).cuda()).reducer
+        dist.destroy_process_group()
+        gc.collect()
+        assert group() is not None
+        del reducer
+        assert group() is None

@@ -28,6 +28,7 @@ BUILD_BUCKETS, REBUILD_BUCKETS = (
     Internal("torch.distributed", f"Reducer.{name}", "DistributedDataParallel allocates its buckets here.")
     for name in ("__init__", "_rebuild_buckets")
 )
+NEW_REDUCER = Internal("torch.distributed", "Reducer.__init__", "A reducer owns its group from C++.")
 RENDEZVOUS_STORE = Internal(
     "torch.distributed.rendezvous", "_create_c10d_store", "It waits until every rank has connected."
 )

@@ -79,6 +79,8 @@ def work(rank):
         train_sharded(device)
     if rank == 0:
         torch.save(model.cpu().state_dict(), "weights.pt")
+    if not has_gpus:
+        del wrapped  # Plain torch can deadlock when a gloo group is freed along with its model.
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """A group that asks for NCCL is made with gloo, and answers as the one that was asked for."""
 
 import inspect
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,7 @@ def patches() -> Iterator[Patch]:
         types.reason,
     )
     yield around(dist.ProcessGroup, "barrier", _barrier, "It makes a tensor on a real GPU.", backend="cuda")
+    yield around_internal(c10d.NEW_REDUCER, _new_reducer, backend="cuda")
 
 
 def uses_nccl(group: object) -> bool:
@@ -92,3 +94,14 @@ def _barrier(machine: Machine, original: Function, /, *args: Any, **kwargs: Any)
         if isinstance(options, dist.BarrierOptions):
             options.device, options.device_ids = CPU, []
     return original(*args, **kwargs)
+
+
+def _new_reducer(machine: Machine, original: Function, reducer: object, /, *args: Any, **kwargs: Any) -> None:
+    """Keep the group until DistributedDataParallel's reducer is gone.
+
+    A gloo group that is freed waits for its threads, which may need the GIL to let go of their last work.
+    Python frees a group with the GIL released. A reducer does not, so it must not be the last owner.
+    """
+    original(reducer, *args, **kwargs)
+    groups = [each for each in (*args, *kwargs.values()) if isinstance(each, dist.ProcessGroup)]
+    weakref.finalize(reducer, groups.clear).atexit = False
