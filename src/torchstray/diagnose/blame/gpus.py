@@ -1,8 +1,10 @@
 """Blaming the line that put a tensor on another GPU than the model's."""
 
 import ast
+import re
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from torchstray.analysis.model_index import ModelIndex
@@ -91,11 +93,15 @@ def chooses_device(node: ast.Call) -> bool:
     if given is None:
         return remedies.called_name(node) == "cuda" or "torch.cuda." in ast.unparse(node.func)
     text = ast.unparse(given)
-    return (
-        "dtype" not in text
-        and not text.startswith("torch.float")
-        and (not text.endswith(".device") or text.startswith(("self.device", "args.", "config.", "cfg.")))
-    )
+    if _names_dtype(text):
+        return False
+    return not text.endswith(".device") or text.startswith(("self.device", "args.", "config.", "cfg."))
+
+
+def _names_dtype(code: str) -> bool:
+    """As `torch.long` and `x.dtype` do, and `torch.float16 if half else torch.float32`."""
+    first = re.match(r"torch\.(\w+)", code)
+    return "dtype" in code or (first is not None and isinstance(vars(torch).get(first[1]), torch.dtype))
 
 
 def _device_argument(call: ast.Call) -> ast.expr | None:
