@@ -39,7 +39,7 @@ class Profiler:
         machine.hooks.add(self._kernels)
         self._traffic.install(machine)
         machine.cleanup.enter_context(patched(foreach.patches(self._line_costs)))
-        machine.cleanup.enter_context(self._steps.installed())
+        machine.cleanup.enter_context(patched(self._steps.patches()))
         machine.global_observers += (Dispatcher(self._traffic, self._job_time),)
 
     def count_optimizer_step(self) -> None:
@@ -49,23 +49,25 @@ class Profiler:
         return [repeat.constant.finding(repeat.totals) for repeat in self._repeats]
 
     def profile(self) -> Profile:
-        clock, totals = self._steps.clock(), self._line_costs.so_far()
+        counter, totals = self._steps.counter(), self._line_costs.so_far()
         steady = {
-            line: clock.end.get(line, NOTHING).minus(clock.start.get(line, NOTHING)).per(clock.steady_steps)
+            line: counter.end.get(line, NOTHING)
+            .minus(counter.start.get(line, NOTHING))
+            .per(counter.steady_steps)
             for line in sorted(totals, key=lambda line: (line.file, line.line))
         }
         step = total_of(steady)
-        advisor = Advisor(steady, clock.steps, self._steps.batch, list(self._repeats), self._roofline)
+        advisor = Advisor(steady, counter.steps, self._steps.batch, list(self._repeats), self._roofline)
         return Profile(
             card=self._card.name,
-            steps=clock.steps,
-            unit=clock.unit,
-            steady_steps=clock.steady_steps,
+            steps=counter.steps,
+            unit=counter.unit,
+            steady_steps=counter.steady_steps,
             verdict=verdict_on(step),
             seconds=duration_of(step),
             step=cost_of(step),
-            before=total_of(clock.start).counts,
-            after=total_of(totals).minus(total_of(clock.end)).counts,
+            before=total_of(counter.start).counts,
+            after=total_of(totals).minus(total_of(counter.end)).counts,
             lines=tuple(ProfiledLine(line, totals[line].counts, cost_of(steady[line])) for line in steady),
             changes=advisor.changes(),
             job_seconds=self._job_time.seconds(),

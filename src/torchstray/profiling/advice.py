@@ -21,9 +21,9 @@ from torchstray.report.quantities import number, size
 _MOST_CHANGES = 3
 _LEAST_SAVING = 0.02
 _GRAPHS_SAVE = 0.8
-"""Of the launches, by assumption."""
+"""The share of the launches that a CUDA graph is assumed to save."""
 _FUSION_SAVES = 0.5
-"""Of the time of the elementwise kernels, by assumption."""
+"""The share of the elementwise kernels' time that a compiler is assumed to save."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.source import names_read_at
 from torchstray.analysis.stack import frames, is_installed, location_of, user_location, variables_of
 from torchstray.analysis.strays import stray_around
-from torchstray.diagnose.findings import cause_of, finding_at
+from torchstray.diagnose.findings import as_code, cause_of, finding_at
 from torchstray.diagnose.remedies import remedy_for
 from torchstray.diagnose.watches.live_objects import LiveObjects
 from torchstray.profiling.totals import Totals
@@ -35,7 +35,7 @@ class Constant:
     uploaded_at: Location | None
     help: str
     is_held: bool = False
-    """By a model."""
+    """Whether a model holds it."""
     is_rebuilt: bool = False
     """It is made anew, with the same values, for each upload."""
 
@@ -60,8 +60,7 @@ class Constant:
         )
 
 
-def held(live_objects: LiveObjects, storage: UntypedStorage) -> Constant | None:
-    """The constant, if it is a model's."""
+def held_by_model(live_objects: LiveObjects, storage: UntypedStorage) -> Constant | None:
     return _held_in(live_objects.models(), [storage])
 
 
@@ -70,14 +69,16 @@ def identify(
 ) -> Constant | None:
     """None if the user has said to ignore it, if a library makes it, or if it is a data loader's batch."""
     here, history = user_location(), history_in(storage)
-    is_made_here = site_of(source) == here or any(birth.phase.is_computing for birth in history.creations)
+    is_made_here = site_of(source) == here or any(
+        creation.phase.is_computing for creation in history.creations
+    )
     if is_rebuilt and not is_made_here:
         return None
     models = live_objects.models()
-    memories = [storage, *history.live_sources]
-    if any(model.ignores(memory) for model in models for memory in memories):
+    storages = [storage, *history.live_sources]
+    if any(model.ignores(each) for model in models for each in storages):
         return None
-    if constant := _held_in(models, memories):
+    if constant := _held_in(models, storages):
         return replace(constant, is_rebuilt=is_rebuilt)
     if is_rebuilt and (site := site_of(source)) and is_installed(site.file):
         return None
@@ -89,20 +90,20 @@ def identify(
     return Constant(path=name, made_at=site_of(source), uploaded_at=here, help=remedy, is_rebuilt=is_rebuilt)
 
 
-def _held_in(models: list[ModelIndex], memories: list[UntypedStorage]) -> Constant | None:
-    for memory in memories:
+def _held_in(models: list[ModelIndex], storages: list[UntypedStorage]) -> Constant | None:
+    for storage in storages:
         for model in models:
-            for holding in model.references_to(memory)[:1]:
-                return _of_model(model, holding)
+            for reference in model.references_to(storage)[:1]:
+                return _of_model(model, reference)
     return None
 
 
-def _of_model(model: ModelIndex, holding: Reference) -> Constant:
-    if holding.registered:
-        subject, remedy = holding, "model.to(device)  # the module that owns it is still on the CPU"
-        made_at = model.origins.of(holding, holding.value).location
+def _of_model(model: ModelIndex, reference: Reference) -> Constant:
+    if reference.registered:
+        subject, remedy = reference, "model.to(device)  # the module that owns it is still on the CPU"
+        made_at = model.origins.of(reference, reference.value).location
     else:
-        stray = stray_around(model, holding)
+        stray = stray_around(model, reference)
         subject, remedy, made_at = stray.subject, remedy_for(stray), stray.origin.location
     return Constant(
         path=subject.path, made_at=made_at, uploaded_at=user_location(), help=remedy, is_held=True
@@ -110,7 +111,7 @@ def _of_model(model: ModelIndex, holding: Reference) -> Constant:
 
 
 def _variable_for(line: Location | None, storage: UntypedStorage) -> str | None:
-    """As the uploading line spells it."""
+    """The code by which the uploading line refers to the storage, such as `tables[0]`."""
     frame = next((frame for frame in frames() if location_of(frame) == line), None)
     if frame is None or line is None:
         return None
@@ -118,6 +119,6 @@ def _variable_for(line: Location | None, storage: UntypedStorage) -> str | None:
     for name in names_read_at(line):
         value = variables.get(name, frame.f_globals.get(name))
         if not issubclass(type(value), nn.Module | ModuleType | type):
-            for holding in ModelIndex(value).references_to(storage)[:1]:
-                return f"{name}.{holding.path}".replace(".[", "[").rstrip(".")
+            for reference in ModelIndex(value).references_to(storage)[:1]:
+                return as_code(name, reference.path)
     return None

@@ -9,6 +9,7 @@ from typing import Any
 from torchstray.compat.optimizers import UPDATES
 from torchstray.compat.patching import Patch
 from torchstray.devices.backend import Function
+from torchstray.devices.cuda.memory.optimizers import uses_foreach
 from torchstray.devices.machine import Machine
 from torchstray.devices.replacing import around_internal
 from torchstray.profiling.line_costs import LineCosts
@@ -31,12 +32,12 @@ def _update(
     **kwargs: Any,
 ) -> None:
     arguments = dict(zip(names, args, strict=False)) | kwargs
-    with line_costs.held() as charges:
+    with line_costs.withheld() as charges:
         original(*args, **kwargs)
     totals = reduce(Totals.plus, charges, NOTHING)
     ops = totals.ops
-    is_default = arguments.get("foreach") is None and arguments.get("fused") is None
-    if ops and is_default and not arguments.get("differentiable"):
+    # With `foreach=True` the simulator runs the foreach operators too, so their count is right already.
+    if ops and arguments.get("foreach") is None and uses_foreach(arguments):
         ops = math.ceil(ops / len(arguments["params"]))
     can_fuse = "fused" in names and not arguments.get("fused")
     line_costs.charge(

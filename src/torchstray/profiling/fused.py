@@ -16,7 +16,7 @@ class FusedOpCost:
     syncs: int = 0
     flops: int = 0
     backward_flops: int | None = None
-    """None if the CPU's backward launches what CUDA's does. Otherwise it is one operation."""
+    """Backward then counts as one kernel. None if the CPU's backward launches what CUDA's does."""
     by_cudnn: bool = False
 
 

@@ -11,9 +11,9 @@ from torchstray.profiling.totals import NOTHING, Totals, total_of
 @dataclass
 class _Progress:
     after_first: Totals
-    """The job's totals. The first iteration sets things up, so it is not a usual one."""
+    """The job's totals after the first iteration, which sets things up and so is not a usual one."""
     at_cut: Totals
-    """Those after the cut are not usual either, since they were chosen for their rare branches."""
+    """The job's totals when the loop was cut. Later iterations were chosen for their rare branches."""
     usual_iterations: int = 0
     iterations: int = 1
 

@@ -23,16 +23,17 @@ from torchstray.profiling.roofline import Roofline
 from torchstray.profiling.totals import NOTHING, Totals
 from torchstray.state.tags import CPU
 
-_FLAT_RATE = "torchstray_flat_rate"
-"""In a node's metadata."""
+_BACKWARD_COST = "torchstray_backward_cost"
+"""The key of a `_BackwardCost` in the metadata of an autograd node."""
 
 
 @dataclass
-class _FlatRate:
+class _BackwardCost:
     """What some nodes cost together in each backward pass, whatever the CPU runs for them."""
 
     totals: Totals
     charged_in: int | None = None
+    """The latest backward pass in which it was charged."""
 
 
 class _ThreadState(threading.local):
@@ -78,7 +79,7 @@ class Kernels(OperatorHook):
             return result
         result = proceed(call)
         is_counted = self._machine.is_accelerator(call.device) and not self._thread.is_muted
-        if is_counted and not (call.in_backward and self._charge_flat_rate()):
+        if is_counted and not (call.in_backward and self._charge_backward_cost()):
             self._record(Call(call.operator, call.args, call.kwargs, result), call.device)
         return result
 
@@ -86,7 +87,7 @@ class Kernels(OperatorHook):
         place(call.made, device)
         if call.launches and not _is_transfer(call):
             self._line_costs.charge(self._roofline.kernel(call.work(self.weights)))
-        self._line_costs.charge(Totals(syncs=call.waits(_is_on_gpu)))
+        self._line_costs.charge(Totals(syncs=call.waits(_may_be_on_gpu)))
         for index in call.indices:
             if place_of(index) is CPU and index.dim():
                 self._line_costs.charge(self._roofline.copy(bytes_in(index), to_host=False, pageable=True))
@@ -102,36 +103,38 @@ class Kernels(OperatorHook):
         if backing_storages(outputs[0]) == backing_storages(inputs[0]):
             return result  # Dropout is switched off.
         fused = FUSED_COSTS[describe(call.operator).name](*call.args)
-        cost = partial(work_on, weights=self.weights, by_cudnn=fused.by_cudnn)
-        forward = self._roofline.kernel(cost([*inputs, *outputs], fused.flops))
+        work = partial(work_on, weights=self.weights, by_cudnn=fused.by_cudnn)
+        forward = self._roofline.kernel(work([*inputs, *outputs], fused.flops))
         self._line_costs.charge(forward._replace(ops=fused.ops, syncs=fused.syncs))
         if fused.backward_flops is not None:
-            backward = self._roofline.kernel(cost([*inputs, *outputs] * 2, fused.backward_flops))
-            set_flat_rate(list(nodes_behind(outputs, since=first_node)), backward)
+            backward = self._roofline.kernel(work([*inputs, *outputs] * 2, fused.backward_flops))
+            set_backward_cost(list(nodes_behind(outputs, since=first_node)), backward)
         return result
 
-    def _charge_flat_rate(self) -> bool:
-        """Whether the running node has one."""
+    def _charge_backward_cost(self) -> bool:
+        """Whether the running node has a cost that stands for its operators. It is charged once a pass."""
         node: Any = running_node()
-        rate: _FlatRate | None = None if node is None else node.metadata.get(_FLAT_RATE)
-        if rate is not None and rate.charged_in != running_pass():
-            rate.charged_in = running_pass()
-            self._line_costs.charge(rate.totals)
-        return rate is not None
+        cost: _BackwardCost | None = None if node is None else node.metadata.get(_BACKWARD_COST)
+        if cost is not None and cost.charged_in != running_pass():
+            cost.charged_in = running_pass()
+            self._line_costs.charge(cost.totals)
+        return cost is not None
 
 
-def set_flat_rate(nodes: Sequence[Any], totals: Totals = NOTHING) -> None:
-    rate = _FlatRate(totals)
+def set_backward_cost(nodes: Sequence[Any], totals: Totals = NOTHING) -> None:
+    """Charge `totals` for these nodes together, in place of the operators that they run."""
+    cost = _BackwardCost(totals)
     for node in nodes:
-        node.metadata[_FLAT_RATE] = rate
+        node.metadata[_BACKWARD_COST] = cost
 
 
-def _is_on_gpu(tensor: Tensor) -> bool:
+def _may_be_on_gpu(tensor: Tensor) -> bool:
+    """True also for a tensor whose device is unknown."""
     return place_of(tensor) is not CPU
 
 
 def _is_transfer(call: Call) -> bool:
-    """A copy between devices is counted as that. From a number on the CPU, it is a fill."""
+    """Whether it copies between devices, which `Traffic` counts. A copy of a 0-dim tensor is a fill."""
     if call.name != "copy_":
         return False
     target, source = map(place_of, call.inputs[:2])

@@ -12,7 +12,7 @@ _NOWHERE = Location("<unknown>", 0)
 
 
 class _ThreadState(threading.local):
-    held: list[Totals] | None = None
+    withheld: list[Totals] | None = None
 
 
 class LineCosts:
@@ -22,24 +22,24 @@ class LineCosts:
         self._thread = _ThreadState()
 
     def charge(self, totals: Totals) -> None:
-        """To the line of the user's that is running."""
-        if self._thread.held is not None:
-            self._thread.held.append(totals)
+        """Add to the totals of the user's line that is running."""
+        if self._thread.withheld is not None:
+            self._thread.withheld.append(totals)
         elif any(totals):
             line = user_location() or _NOWHERE
             with self._lock:
                 self._lines[line] = self._lines.get(line, NOTHING).plus(totals)
 
     @contextmanager
-    def held(self) -> Iterator[list[Totals]]:
+    def withheld(self) -> Iterator[list[Totals]]:
         """Keep this thread's charges out of the totals, so that the caller can charge CUDA's instead."""
         charges: list[Totals] = []
-        previous, self._thread.held = self._thread.held, charges
+        previous, self._thread.withheld = self._thread.withheld, charges
         try:
             yield charges
         finally:
-            self._thread.held = previous
+            self._thread.withheld = previous
 
     def so_far(self) -> TotalsByLine:
-        """The totals so far."""
+        """A copy, which later charges do not change."""
         return self._lines.copy()

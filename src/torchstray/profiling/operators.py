@@ -120,7 +120,7 @@ class Call:
 def work_on(
     touched: Sequence[Tensor], flops: int, weights: Collection[Shape], *, by_cudnn: bool = False
 ) -> Work:
-    """Of a kernel that reads or writes each of `touched` once."""
+    """The work of a kernel that reads or writes each of `touched` once."""
     sizes = [(bytes_in(tensor), shape_of(tensor) not in weights) for tensor in touched]
     dtype = next((tensor.dtype for tensor in reversed(touched) if tensor.is_floating_point()), torch.float32)
     single = Precision.TF32 if allows_tf32(convolution=by_cudnn) else Precision.SINGLE

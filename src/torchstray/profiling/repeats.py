@@ -27,7 +27,8 @@ from torchstray.profiling.steps import Steps
 from torchstray.profiling.totals import NOTHING, Totals
 from torchstray.state.values import has_real_values
 
-_RUNS = "_torchstray_uploads"
+_UPLOADS = "_torchstray_uploads"
+"""On a storage: the `_Uploads` of each of its views, by digest."""
 _TOO_OFTEN = 3
 _MOST_VIEWS = 64
 _MOST_STREAKS = 4096
@@ -46,23 +47,23 @@ class Repeat:
 
 
 @dataclass
-class _Run:
+class _Uploads:
     """The uploads of one piece of data."""
 
     digest: Hashable
     totals: Totals = NOTHING
-    rounds: int = 0
+    steps: int = 0
     """In how many different steps, or calls of a model, it was uploaded."""
-    last_round: int = -1
+    last_step: int = -1
     repeat: Repeat | None = None
 
-    def add(self, upload: Totals, ticks: int) -> None:
+    def add(self, upload: Totals, step: int) -> None:
         self.totals = self.totals.plus(upload)
-        self.rounds += ticks != self.last_round
-        self.last_round = ticks
+        self.steps += step != self.last_step
+        self.last_step = step
         if self.repeat is not None:
             self.repeat.totals = self.repeat.totals.plus(upload)
-            self.repeat.spans_steps |= self.rounds >= _TOO_OFTEN
+            self.repeat.spans_steps |= self.steps >= _TOO_OFTEN
 
     @property
     def has_just_repeated(self) -> bool:
@@ -73,15 +74,17 @@ class Repeats:
     def __init__(self, live_objects: LiveObjects, steps: Steps) -> None:
         self._live_objects = live_objects
         self._steps = steps
-        self._streaks: dict[Hashable, _Run] = {}
+        self._streaks: dict[Hashable, _Uploads] = {}
+        """For each line and module, its latest uploads in a row of the same data."""
         self._repeats: dict[Hashable, Repeat] = {}
         self._fruitless: Counter[Hashable] = Counter()
+        """For each line, how often no model turned out to hold what it uploads."""
 
     def __iter__(self) -> Iterator[Repeat]:
-        """A loop in the set-up may well copy one tensor several times, for as many layers."""
+        """Leaves out repeats within a program's set-up, which may copy one tensor for each of its layers."""
         for repeat in self._repeats.values():
-            is_all_there_is = not self._steps.ticks and not repeat.constant.is_rebuilt
-            if repeat.constant.is_held or repeat.spans_steps or is_all_there_is:
+            is_in_stepless_program = not self._steps.count and not repeat.constant.is_rebuilt
+            if repeat.constant.is_held or repeat.spans_steps or is_in_stepless_program:
                 yield repeat
 
     def on_upload(self, source: Tensor, upload: Totals) -> None:
@@ -89,19 +92,19 @@ class Repeats:
         if storage is None or not _is_plain_data(source) or not has_real_values(source):
             return
         digest, site = _digest(source), caller_site()
-        own = _run_of(storage_dict(storage).setdefault(_RUNS, {}), digest, digest, _MOST_VIEWS)
-        own.add(upload, self._steps.ticks)
+        own = _uploads_of(storage_dict(storage).setdefault(_UPLOADS, {}), digest, digest, _MOST_VIEWS)
+        own.add(upload, self._steps.count)
         if own.has_just_repeated and self._is_worth_a_search(site):
-            self._confirm(own, constants.held(self._live_objects, storage))
+            self._confirm(own, constants.held_by_model(self._live_objects, storage))
             self._fruitless[site] += own.repeat is None
         if own.repeat is None:
             self._extend_streak((site, self._steps.running_module), source, storage, own, upload)
 
     def _extend_streak(
-        self, key: Hashable, source: Tensor, storage: UntypedStorage, own: _Run, upload: Totals
+        self, key: Hashable, source: Tensor, storage: UntypedStorage, own: _Uploads, upload: Totals
     ) -> None:
-        streak = _run_of(self._streaks, key, own.digest, _MOST_STREAKS)
-        streak.add(upload, self._steps.ticks)
+        streak = _uploads_of(self._streaks, key, own.digest, _MOST_STREAKS)
+        streak.add(upload, self._steps.count)
         if streak.has_just_repeated:
             is_rebuilt = own.totals.to_device < _TOO_OFTEN
             self._confirm(
@@ -112,20 +115,20 @@ class Repeats:
         """A search walks every model, and a model may upload its own batches."""
         return self._fruitless[site] < _MOST_FRUITLESS_SEARCHES and current_phase().is_computing
 
-    def _confirm(self, run: _Run, constant: Constant | None) -> None:
+    def _confirm(self, uploads: _Uploads, constant: Constant | None) -> None:
         if constant is not None:
-            run.repeat = self._repeats.setdefault(constant.cause, Repeat(constant))
-            run.repeat.totals = run.repeat.totals.plus(run.totals)
-            run.repeat.spans_steps |= run.rounds >= _TOO_OFTEN
+            uploads.repeat = self._repeats.setdefault(constant.cause, Repeat(constant))
+            uploads.repeat.totals = uploads.repeat.totals.plus(uploads.totals)
+            uploads.repeat.spans_steps |= uploads.steps >= _TOO_OFTEN
 
 
-def _run_of(runs: dict[_Key, _Run], key: _Key, digest: Hashable, most: int) -> _Run:
-    """The run under `key`, or a new one if that was of other data. Only the latest `most` are kept."""
-    run = runs.pop(key, None)
-    if len(runs) >= most:
-        del runs[next(iter(runs))]
-    runs[key] = run = run if run is not None and run.digest == digest else _Run(digest)
-    return run
+def _uploads_of(entries: dict[_Key, _Uploads], key: _Key, digest: Hashable, most: int) -> _Uploads:
+    """The entry under `key`, or a new one if that was of other data. Only the latest `most` are kept."""
+    known = entries.pop(key, None)
+    if len(entries) >= most:
+        del entries[next(iter(entries))]
+    entries[key] = uploads = known if known is not None and known.digest == digest else _Uploads(digest)
+    return uploads
 
 
 def _is_plain_data(tensor: Tensor) -> bool:

@@ -10,11 +10,11 @@ _GIGA, _TERA, _MICRO = 1e9, 1e12, 1e-6
 
 # No data sheet has these, since they depend on the host. They are assumed, and the report shows them.
 LAUNCH_SECONDS = 8 * _MICRO
-WAIT_SECONDS = 30 * _MICRO
+_WAIT_SECONDS = 30 * _MICRO
 COPY_SECONDS = 20 * _MICRO
 _PAGEABLE_BYTES_PER_SECOND = 10 * _GIGA
 # The shares of the peaks that kernels reach. They were chosen to fit an A100: see docs/profile.md.
-MEMORY_SHARE, _TENSOR_CORE_SHARE, _ARITHMETIC_SHARE = 0.65, 0.55, 0.9
+_MEMORY_SHARE, _TENSOR_CORE_SHARE, _ARITHMETIC_SHARE = 0.65, 0.55, 0.9
 
 
 class Precision(Enum):
@@ -31,9 +31,9 @@ class Work:
 
     flops: int
     precision: Precision
-    traffic: int
+    memory_bytes: int
     """The bytes that it reads and writes."""
-    batch_traffic: int
+    batch_bytes: int
     """The part of those that is not weights or their gradients."""
 
 
@@ -43,30 +43,31 @@ class Roofline:
 
     teraflops: dict[Precision, float]
     """A precision for which the card has no special hardware is left out, and runs as float32."""
-    memory_gigabytes: float
-    link_gigabytes: float
-    """PCIe, one way. Like the memory's, it is per second."""
+    memory_bandwidth: float
+    """In GB/s."""
+    link_bandwidth: float
+    """Of PCIe, one way, in GB/s."""
 
     def kernel(self, work: Work) -> Totals:
         arithmetic = self._arithmetic(work.flops, work.precision)
-        bandwidth = MEMORY_SHARE * self.memory_gigabytes * _GIGA
-        traffic = work.traffic / bandwidth
-        seconds = max(arithmetic, traffic)
+        bandwidth = _MEMORY_SHARE * self.memory_bandwidth * _GIGA
+        memory = work.memory_bytes / bandwidth
+        seconds = max(arithmetic, memory)
         can_halve = Precision.HALF in self.teraflops and work.precision in (Precision.SINGLE, Precision.TF32)
-        halved = max(self._arithmetic(work.flops, Precision.HALF), traffic / 2) if can_halve else seconds
+        halved = max(self._arithmetic(work.flops, Precision.HALF), memory / 2) if can_halve else seconds
         return Totals(
             ops=1,
             flops=work.flops,
-            compute_seconds=seconds if arithmetic > traffic else 0,
-            memory_seconds=0 if arithmetic > traffic else seconds,
+            compute_seconds=seconds if arithmetic > memory else 0,
+            memory_seconds=0 if arithmetic > memory else seconds,
             elementwise_seconds=0 if work.flops else seconds,
-            batch_seconds=max(arithmetic, work.batch_traffic / bandwidth),
+            batch_seconds=max(arithmetic, work.batch_bytes / bandwidth),
             halving_saves=seconds - halved,
             half_flops=work.flops if work.precision in (Precision.HALF, Precision.BFLOAT) else 0,
         )
 
     def copy(self, size: int, *, to_host: bool, pageable: bool) -> Totals:
-        fastest = size / (self.link_gigabytes * _GIGA)
+        fastest = size / (self.link_bandwidth * _GIGA)
         seconds = size / _PAGEABLE_BYTES_PER_SECOND if pageable else fastest
         return Totals(
             to_device=int(not to_host),
@@ -79,11 +80,11 @@ class Roofline:
     def assumptions(self) -> str:
         peaks = ", ".join(f"{precision.value} {rate:g}" for precision, rate in self.teraflops.items())
         return (
-            f"Data sheet: {peaks} TFLOP/s; memory {self.memory_gigabytes:,g} GB/s; "
-            f"PCIe {self.link_gigabytes:g} GB/s. Assumed: {LAUNCH_SECONDS / _MICRO:g} us a launch, "
-            f"{WAIT_SECONDS / _MICRO:g} us a wait, {COPY_SECONDS / _MICRO:g} us a copy, "
+            f"Data sheet: {peaks} TFLOP/s; memory {self.memory_bandwidth:,g} GB/s; "
+            f"PCIe {self.link_bandwidth:g} GB/s. Assumed: {LAUNCH_SECONDS / _MICRO:g} us a launch, "
+            f"{_WAIT_SECONDS / _MICRO:g} us a wait, {COPY_SECONDS / _MICRO:g} us a copy, "
             f"and {_PAGEABLE_BYTES_PER_SECOND / _GIGA:g} GB/s unless memory is pinned. "
-            f"Kernels reach {MEMORY_SHARE:.0%} of the memory's peak, {_TENSOR_CORE_SHARE:.0%} of the tensor "
+            f"Kernels reach {_MEMORY_SHARE:.0%} of the memory's peak, {_TENSOR_CORE_SHARE:.0%} of the tensor "
             f"cores' and {_ARITHMETIC_SHARE:.0%} of other arithmetic's."
         )
 
@@ -116,7 +117,7 @@ def cost_of(totals: Totals) -> Cost:
     seconds = {
         Verdict.LAUNCH: totals.ops * LAUNCH_SECONDS,
         Verdict.TRANSFER: totals.copy_seconds,
-        Verdict.SYNC: totals.syncs * WAIT_SECONDS,
+        Verdict.SYNC: totals.syncs * _WAIT_SECONDS,
         Verdict.MEMORY: totals.memory_seconds,
         Verdict.COMPUTE: totals.compute_seconds,
     }
@@ -128,7 +129,7 @@ def duration_of(totals: Totals) -> float:
     return (
         max(totals.ops * LAUNCH_SECONDS, totals.kernel_seconds)
         + totals.copy_seconds
-        + totals.syncs * WAIT_SECONDS
+        + totals.syncs * _WAIT_SECONDS
     )
 
 

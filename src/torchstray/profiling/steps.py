@@ -6,7 +6,6 @@ end of the first to the end of the last, every line of the loop has run equally 
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 
 from torchstray.compat.kernels import CALL_MODULE
 from torchstray.compat.modules import parameters_below
-from torchstray.compat.patching import patched
+from torchstray.compat.patching import Patch
 from torchstray.compat.storage import disable_torch_function
 from torchstray.devices.backend import Function
 from torchstray.devices.machine import Machine
@@ -30,14 +29,15 @@ _MOST_MODELS = 64
 
 
 @dataclass
-class Clock:
-    """Something that may be the program's step."""
+class StepCounter:
+    """Counts one thing that may be the program's step: the optimizer's steps, or the calls of one model."""
 
     unit: str
     steps: int = 0
     start: TotalsByLine = field(default_factory=dict)
     """The totals when the steady state began."""
     end: TotalsByLine = field(default_factory=dict)
+    """The totals at the end of the latest step."""
 
     @property
     def steady_steps(self) -> int:
@@ -46,9 +46,9 @@ class Clock:
 
 @dataclass
 class _Model:
-    clock: Clock
+    counter: StepCounter
     seconds: float = 0
-    """Estimated, inside its calls. The model with the most is the top one, and not its loss function."""
+    """The estimated time inside its calls. The top model has the most, which tells it from a loss module."""
     batch: int | None = None
 
 
@@ -58,22 +58,20 @@ class _ThreadState(threading.local):
 
 class Steps:
     def __init__(self, line_costs: LineCosts, kernels: Kernels) -> None:
-        self.ticks = 0
-        """Of every clock together."""
+        self.count = 0
+        """The steps of optimizers and the calls of models so far, all together."""
         self._line_costs = line_costs
         self._kernels = kernels
-        self._optimizer = Clock("step")
+        self._optimizer = StepCounter("step")
         self._models: dict[tuple[int, str], _Model] = {}
         self._thread = _ThreadState()
         self._outermost = threading.Lock()
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with patched([around_internal(CALL_MODULE, self._call_module)]):
-            yield
+    def patches(self) -> Iterator[Patch]:
+        yield around_internal(CALL_MODULE, self._call_module)
 
     def count_optimizer_step(self) -> None:
-        self._tick(self._optimizer)
+        self._end_step(self._optimizer)
 
     @property
     def running_module(self) -> int | None:
@@ -86,22 +84,23 @@ class Steps:
         model = self._top_model()
         return model.batch if model else None
 
-    def clock(self) -> Clock:
+    def counter(self) -> StepCounter:
+        """The optimizer's, else the top model's, else one that takes the whole run for a step."""
         model = self._top_model()
         if self._optimizer.steps:
             return self._optimizer
-        return model.clock if model else Clock("run", end=self._line_costs.so_far())
+        return model.counter if model else StepCounter("run", end=self._line_costs.so_far())
 
     def _top_model(self) -> _Model | None:
-        models = (model for model in self._models.values() if model.seconds and model.clock.steps)
+        models = (model for model in self._models.values() if model.seconds and model.counter.steps)
         return max(models, key=lambda model: model.seconds, default=None)
 
-    def _tick(self, clock: Clock) -> None:
-        self.ticks += 1
-        clock.steps += 1
-        if clock.steps == 2:
-            clock.start = clock.end
-        clock.end = self._line_costs.so_far()
+    def _end_step(self, counter: StepCounter) -> None:
+        self.count += 1
+        counter.steps += 1
+        if counter.steps == 2:
+            counter.start = counter.end
+        counter.end = self._line_costs.so_far()
 
     def _call_module(
         self, _: Machine, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any
@@ -121,13 +120,13 @@ class Steps:
 
     def _call_model(self, model: _Model, call: Callable[[], Any]) -> Any:
         before = self._line_costs.so_far()
-        if not self.ticks:
+        if not self.count:
             self._optimizer.start = before
-        if not model.clock.steps:
-            model.clock.start = before
+        if not model.counter.steps:
+            model.counter.start = before
         result = call()
-        self._tick(model.clock)
-        model.seconds += duration_of(total_of(model.clock.end).minus(total_of(before)))
+        self._end_step(model.counter)
+        model.seconds += duration_of(total_of(model.counter.end).minus(total_of(before)))
         return result
 
     def _model_for(self, module: nn.Module, inputs: tuple[Any, ...]) -> _Model:
@@ -136,7 +135,7 @@ class Steps:
             if key not in self._models:
                 if len(self._models) >= _MOST_MODELS:  # Some loops make a new loss module in each step.
                     del self._models[min(self._models, key=lambda other: self._models[other].seconds)]
-                self._models[key] = _Model(Clock(f"call of {key[1]}"))
+                self._models[key] = _Model(StepCounter(f"call of {key[1]}"))
                 weights = (each for each in parameters_below(module) if not nn.parameter.is_lazy(each))
                 self._kernels.weights.update(map(shape_of, weights))
             model = self._models[key]

@@ -19,7 +19,7 @@ from torchstray.devices.interception import intercept
 from torchstray.devices.machine import Machine
 from torchstray.devices.placement import place, tensors_in
 from torchstray.devices.replacing import around, around_internal
-from torchstray.profiling.kernels import Kernels, set_flat_rate
+from torchstray.profiling.kernels import Kernels, set_backward_cost
 from torchstray.profiling.line_costs import LineCosts
 from torchstray.profiling.operators import bytes_in
 from torchstray.profiling.repeats import Repeats
@@ -60,7 +60,7 @@ class Traffic(Observer):
             self._follow_gradient(node, size, source.device, result.device)
 
     def _follow_gradient(self, node: Any, size: int, origin: torch.device, device: torch.device) -> None:
-        """It goes back the way that the tensor came."""
+        """Charge the copy of the gradient back to `origin`, when backward makes it."""
         totals = self._roofline.copy(size, to_host=origin is CPU, pageable=CPU in (origin, device))
         is_move = node.name().startswith("ToCopy")
 
@@ -71,10 +71,10 @@ class Traffic(Observer):
 
         node.register_hook(go_back)
         if is_move:
-            set_flat_rate([node])
+            set_backward_cost([node])
 
     def _convert(self, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
-        """One that stays on a GPU, and does copy, is a kernel. One that leaves its device is a transfer."""
+        """A conversion that copies within one GPU is a kernel. `on_transfer` counts those between devices."""
         with self._kernels.muted():
             result = call()
         source = next(iter(args), None)
@@ -100,7 +100,7 @@ class Traffic(Observer):
 
     def _read(self, tensor: Tensor, call: Callable[[], Any]) -> Any:
         """One wait, however many small calls torch makes to format the values."""
-        with self._line_costs.held(), self._kernels.muted():
+        with self._line_costs.withheld(), self._kernels.muted():
             result = call()
         if self._kernels.is_on_gpu(tensor):
             self._line_costs.charge(_WAIT)
