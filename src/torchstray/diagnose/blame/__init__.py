@@ -16,20 +16,17 @@ from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
 from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Mismatch, Observer, Operand, TraceMismatch
-from torchstray.diagnose.blame.calls import blame_creations, blame_outsiders
+from torchstray.diagnose.blame.attributes import blame_unowned
+from torchstray.diagnose.blame.calls import blame_creations
 from torchstray.diagnose.blame.collectives import blame_host_tensor, blame_shared_gpu
 from torchstray.diagnose.blame.context import Memory, MismatchContext, history_for
 from torchstray.diagnose.blame.dropped import blame_dropped_move
+from torchstray.diagnose.blame.generators import blame_generator
 from torchstray.diagnose.blame.gpus import blame_wrong_gpu
 from torchstray.diagnose.blame.held import blame_left_on_device, blame_models, blame_optimizers
 from torchstray.diagnose.blame.host import blame_missing_download
 from torchstray.diagnose.blame.inputs import blame_last_resort
-from torchstray.diagnose.blame.settings import (
-    blame_generator,
-    blame_missing_argument,
-    blame_saved_gpu,
-    with_setting,
-)
+from torchstray.diagnose.blame.settings import blame_missing_argument, blame_saved_gpu, with_setting
 from torchstray.diagnose.blame.traces import blame_trace
 from torchstray.diagnose.blame.variables import blame_variables
 from torchstray.diagnose.containment import contained
@@ -53,7 +50,7 @@ _EXPLAINERS = (
     blame_missing_argument,
     blame_creations,
     blame_variables,
-    blame_outsiders,
+    blame_unowned,
 )
 """In order. Each takes from the context the candidates that it explains."""
 
@@ -91,7 +88,8 @@ class Blame(Observer):
             mismatch.error.add_note(f"torchstray: {note}")
         if probing:
             raise mismatch.error
-        # Each call that wants the CPU needs a `.cpu()` of its own. Pinning goes on with a copy on the CPU.
+        # Mark the tensors, so that later mismatches share this cause. Not if the call wants the CPU, since
+        # each such call needs a `.cpu()` of its own. Pinning is an exception: it goes on with a CPU copy.
         if note and (not context.wants_host or mismatch.operation == "pin_memory"):
             for memory in (
                 *context.explained,
@@ -100,7 +98,10 @@ class Blame(Observer):
                 history_for(memory).blame = verdict
 
     def _reported_causes(self, context: MismatchContext) -> Iterator[Finding]:
-        """Close what an earlier mismatch explained. Trouble with a gradient follows from its tensor's."""
+        """The findings of earlier mismatches that explain this one too. What they explain is closed.
+
+        A mismatch in an optimizer, or on a line that reads `x.grad`, follows from an earlier one of a weight.
+        """
         weights = [t for each in receivers(context.stack, Optimizer) for t in tensors_in(each)]
         weights += _owners_of_gradients(context)
         for memory in () if context.wants_host else context.candidates():

@@ -1,31 +1,23 @@
 """Blaming a tensor that a call of the model made on the wrong device."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from torch import nn
-
-from torchstray.analysis.classes import source_of
 from torchstray.analysis.history import Creation
-from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.scopes import node_that_made
 from torchstray.analysis.source import (
     calls_in,
     function_at,
     is_memoised,
-    reads_attribute,
     statement_at,
 )
-from torchstray.analysis.spelling import names_device
 from torchstray.analysis.stack import Phase
+from torchstray.diagnose.blame.attributes import stale_device
 from torchstray.diagnose.blame.context import MismatchContext, history_for
-from torchstray.diagnose.findings import as_code, format_location
 from torchstray.diagnose.untrained import built_in_forward
 from torchstray.report.finding import Finding, Location
 from torchstray.rules import Rule, remedies, wording
-from torchstray.state.contents import ATOMS
-from torchstray.state.reference import Reference, ReferenceKind, subject_of
-from torchstray.state.tags import device_of, site_of
+from torchstray.state.tags import site_of
 
 
 def blame_creations(context: MismatchContext) -> Iterator[Finding]:
@@ -84,7 +76,10 @@ def _download_in(statement: ast.stmt) -> tuple[ast.Call, str] | None:
 def made_on_device(
     context: MismatchContext, site: Location | None, operation: str = "", *, whole: bool = True
 ) -> str:
-    """The line at `site`, changed to put its tensor on the device. Unless `whole`, just a factory's call."""
+    """The line at `site`, changed to put its tensor on the device.
+
+    With `whole=False`, a line with one call of the factory `operation` gives only that call.
+    """
     statement, device = statement_at(site), context.device_code(site)
     if statement is None:
         return f"tensor = tensor.to({device})"
@@ -105,69 +100,3 @@ def made_on_device(
     if node is None:
         return f"tensor = tensor.to({device})"
     return remedies.edited(statement, node, remedies.then(node, f"to({device})"))
-
-
-def stale_device(context: MismatchContext, site: Location | None) -> Finding | None:
-    """Blame a running module that remembers the old device, in a function that reads it."""
-    found = attributes_read(context, site, lambda value: names_device(value, context.source))
-    for module, name, origin in found:
-        if not any(_is_on_target(context, each) for each in context.running_modules):
-            return None  # Nothing has moved, so the device was chosen on purpose.
-        remedy = remedies.device_property(name)
-        if not ModelIndex(module).trained or _is_read_by_constructor(module, name):
-            remedy = f"{context.device_code(site)}  # at {format_location(site)}, in place of self.{name}"
-        return context.error(
-            origin or site,
-            rule=Rule.STALE_DEVICE,
-            message=f"`{name}` of {type(module).__name__} still says {context.source}, not {context.target}",
-            path=context.path_of(module, name),
-            detail=f"A move does not update it, so the tensor at {format_location(site)} lands there.",
-            help=remedy,
-        )
-    return None
-
-
-def _is_on_target(context: MismatchContext, module: nn.Module) -> bool:
-    is_moved = context.moves.last_of(module) is not None
-    return is_moved or any(device_of(each.value) == context.target for each in ModelIndex(module).registered)
-
-
-def _is_read_by_constructor(module: nn.Module, name: str) -> bool:
-    _, constructor = source_of(type(module)).methods.get("__init__", (None, None))
-    reads = (
-        node for node in (ast.walk(constructor) if constructor else ()) if isinstance(node, ast.Attribute)
-    )
-    return any(ast.unparse(node) == f"self.{name}" and isinstance(node.ctx, ast.Load) for node in reads)
-
-
-def blame_outsiders(context: MismatchContext) -> Iterator[Finding]:
-    """Blame a tensor in what a module refers to without owning it, such as a replay buffer."""
-    for module, name, origin in attributes_read(
-        context, context.used_at, lambda value: type(value) not in ATOMS
-    ):
-        contents = ModelIndex(vars(module)[name])
-        for memory in context.candidates():
-            for reference in contents.references_to(memory)[:1]:
-                context.close(memory)
-                inner = as_code(name, subject_of(reference).path)
-                yield context.error(
-                    origin,
-                    rule=Rule.UNREGISTERED_TENSOR,
-                    message=f"`{inner}` is on {context.source}, and no move carries it",
-                    path=context.path_of(module, inner),
-                    detail=f"`{name}` looks like a dataset or a trainer, so `repair` leaves it alone too.",
-                    help=f"self.{inner}.to({context.device_code(None)})  # where it is used",
-                )
-
-
-def attributes_read(
-    context: MismatchContext, site: Location | None, matches: Callable[[object], bool]
-) -> Iterator[tuple[nn.Module, str, Location | None]]:
-    """Those of the running modules that the function at `site` reads, each with the line that sets it."""
-    function = function_at(site)
-    for module in reversed(context.running_modules):
-        for name, value in vars(module).items():
-            if matches(value) and reads_attribute(function, name):
-                model = ModelIndex(module)
-                reference = Reference(value, model.modules[0], ReferenceKind.ATTRIBUTE, name, False)
-                yield module, name, model.origins.of(reference).location

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchstray.analysis.source import names_read_at
-from torchstray.analysis.stack import is_installed, location_of, variables_of
+from torchstray.analysis.stack import is_installed, location_of, user_frame, variables_of
 from torchstray.devices.events import CollectiveMismatch
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.report.finding import Finding, Location
@@ -58,10 +58,7 @@ def _origin(context: MismatchContext) -> Location | None:
 
 def _variable(context: MismatchContext) -> str | None:
     tensor = context.mismatch.misplaced[0].tensor
-    for frame in reversed(context.user_frames):
-        if location_of(frame) == context.used_at:
-            variables = variables_of(frame)
-            return next(
-                (name for name in names_read_at(context.used_at) if variables.get(name) is tensor), None
-            )
-    return None
+    if (frame := user_frame(context.stack)) is None:
+        return None
+    variables = variables_of(frame)
+    return next((name for name in names_read_at(location_of(frame)) if variables.get(name) is tensor), None)

@@ -1,5 +1,6 @@
 """One mismatch under investigation."""
 
+import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -11,8 +12,9 @@ from torch import Tensor, UntypedStorage, nn
 
 from torchstray.analysis.history import Creation, History, history_in, history_of
 from torchstray.analysis.model_index import ModelIndex
+from torchstray.analysis.scopes import failing_node
 from torchstray.analysis.spelling import device_code
-from torchstray.analysis.stack import receivers, user_location
+from torchstray.analysis.stack import is_installed, receivers, user_frame, user_location
 from torchstray.compat.frames import is_internal
 from torchstray.compat.storage import memory_of
 from torchstray.devices.events import Mismatch
@@ -31,8 +33,9 @@ class MismatchContext:
         self, mismatch: Mismatch, stack: list[FrameType], live_objects: LiveObjects, moves: MoveWatch
     ) -> None:
         self.original = mismatch
-        """As the device saw it. Of two GPUs, `mismatch` takes the lower for the wrong one."""
+        """As the device saw it."""
         self.mismatch = mismatch = _lowest_gpu_is_wrong(mismatch)
+        """The same, except that between two GPUs the tensors on the lower one count as misplaced."""
         self.stack = stack
         self.live_objects = live_objects
         self.moves = moves
@@ -51,7 +54,7 @@ class MismatchContext:
         ]
         self._candidates: dict[int, Memory] = {id(memory): memory for memory in memories}
         self.creations: list[Creation] = list(
-            dict.fromkeys(b for t in tensors for b in history_of(t).creations)
+            dict.fromkeys(each for t in tensors for each in history_of(t).creations)
         )
 
     @property
@@ -108,6 +111,18 @@ class MismatchContext:
     def user_frames(self) -> list[FrameType]:
         """The frames outside torch, outermost first."""
         return [frame for frame in reversed(self.stack) if not is_internal(frame.f_code.co_filename)]
+
+    @cached_property
+    def own_frames(self) -> list[FrameType]:
+        """Those of `user_frames` that are in no installed library."""
+        return [frame for frame in self.user_frames if not is_installed(frame.f_code.co_filename)]
+
+    @cached_property
+    def running_call(self) -> ast.Call | None:
+        """The call that the user's innermost line is making."""
+        frame = user_frame(self.stack)
+        node = failing_node(frame) if frame else None
+        return node if isinstance(node, ast.Call) else None
 
     @cached_property
     def running_modules(self) -> list[nn.Module]:

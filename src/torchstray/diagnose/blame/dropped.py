@@ -3,10 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from torchstray.analysis.source import (
-    dropped_move_at,
-    enclosing,
-)
+from torchstray.analysis.source import dropped_move_at, enclosing
 from torchstray.diagnose.blame.context import MismatchContext, history_for
 from torchstray.report.finding import Finding
 from torchstray.rules import Rule, remedies

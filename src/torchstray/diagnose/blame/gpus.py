@@ -10,7 +10,7 @@ from torch import nn
 from torchstray.analysis.model_index import ModelIndex
 from torchstray.analysis.source import calls_in, statement_at
 from torchstray.analysis.tracing import lines_behind
-from torchstray.diagnose.blame.calls import stale_device
+from torchstray.diagnose.blame.attributes import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.blame.variables import variable_for
 from torchstray.diagnose.operands import converted_at_use
@@ -88,7 +88,7 @@ def _subject(statement: ast.stmt, call: ast.Call) -> str:
 
 
 def chooses_device(node: ast.Call) -> bool:
-    """Whether it names a device, other than by another tensor's."""
+    """Whether the call picks a device, as `x.cuda()` does. `x.to(y.device)` only follows another tensor."""
     given = _device_argument(node)
     if given is None:
         return remedies.called_name(node) == "cuda" or "torch.cuda." in ast.unparse(node.func)

@@ -55,7 +55,6 @@ def _made_for_state(context: MismatchContext, creation: Creation) -> Finding:
         rule=Rule.STALE_OPTIMIZER,
         message=f"the optimizer's state is made on {context.source}, "
         f"and its parameters are on {context.target}",
-        detail="",
         help="state = state.to(parameter.device)  # or make it with torch.zeros_like(parameter)",
     )
 
@@ -118,8 +117,8 @@ def _is_passing_through(context: MismatchContext, model: ModelIndex, reference: 
 def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Reference) -> Finding:
     if context.source.type == "meta":
         return leftover(model, reference, "is still on meta, and has no values", **context.evidence)
-    if carrier := _unmoved_carrier(context, reference):
-        return _blame_carrier(context, model, carrier, reference)
+    if owner := _unmoved_owner(context, reference):
+        return _blame_owner(context, model, owner, reference)
     move = context.moves.last_of(model.root)
     creations = history_of(reference.value).creations
     since_move = [
@@ -146,8 +145,11 @@ def _blame_reference(context: MismatchContext, model: ModelIndex, reference: Ref
     return finding_for(stray_around(model, reference), Severity.ERROR, message_tail, **context.evidence)
 
 
-def _unmoved_carrier(context: MismatchContext, reference: Reference) -> Reference | None:
-    """Its module, if no move reached it and it moves its own attributes, as those of torchmetrics do."""
+def _unmoved_owner(context: MismatchContext, reference: Reference) -> Reference | None:
+    """The tensor's module, if no move reached it and its own `_apply` would have moved the tensor.
+
+    The metrics of torchmetrics are such modules.
+    """
     holder = reference.attribute.parent
     if reference.registered or holder is None or context.source.type != "cpu":
         return None
@@ -158,14 +160,14 @@ def _unmoved_carrier(context: MismatchContext, reference: Reference) -> Referenc
     return None if any(map(context.moves.last_of, modules)) else holder
 
 
-def _blame_carrier(
-    context: MismatchContext, model: ModelIndex, carrier: Reference, reference: Reference
+def _blame_owner(
+    context: MismatchContext, model: ModelIndex, owner: Reference, reference: Reference
 ) -> Finding:
-    own = [each for each in model.tensors if carrier in each.lineage()]
+    own = [each for each in model.tensors if owner in each.lineage()]
     context.explained += [memory_of(each.value) for each in own]
-    if carrier.registered:
+    if owner.registered:
         return blame_registered(context, model, reference)
-    subject = next(step for step in carrier.lineage() if step.slot is not ReferenceKind.CHILD)
+    subject = next(step for step in owner.lineage() if step.slot is not ReferenceKind.CHILD)
     message_tail = f"stayed on {context.source} when {model.name} moved to {context.target}"
     return finding_for(classify(model, subject, own), Severity.ERROR, message_tail, **context.evidence)
 

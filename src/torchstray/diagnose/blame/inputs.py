@@ -21,7 +21,8 @@ from torchstray.analysis.source import (
     statement_at,
 )
 from torchstray.analysis.stack import is_installed
-from torchstray.diagnose.blame.calls import made_on_device, stale_device
+from torchstray.diagnose.blame.attributes import stale_device
+from torchstray.diagnose.blame.calls import made_on_device
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.findings import as_code, describe_change
 from torchstray.report.finding import Finding, Location
@@ -110,7 +111,7 @@ def _factory(statement: ast.Assign, reference: Reference) -> ast.Call | None:
 
 
 def _moved_items(variable: str, reference: Reference, device: str, here: Location) -> str:
-    """Code that moves the tensor. In a container that is not read by name, its fellows would fail next."""
+    """Code that moves the tensor, or its whole container if the other items would fail next."""
     path, holder = as_code(variable, reference.path), reference.parent
     if holder is None:
         return f"{path} = {path}.to({device})"
@@ -129,7 +130,7 @@ def _moved_items(variable: str, reference: Reference, device: str, here: Locatio
 def outside_alias(
     context: MismatchContext, variable: str, path: str, here: Location, tensor: Tensor
 ) -> Finding | None:
-    """For a variable that was a model's own tensor until a move. Moving it too would make a lifeless copy."""
+    """For a variable that was a model's own tensor until a move. A moved copy would not follow the model."""
     departure = history_of(tensor).departure
     bound = binding_of(variable, here) or outer_binding(variable, here)
     if departure is None or departure.model() is None or (statement := statement_at(bound)) is None:

@@ -63,7 +63,7 @@ def _moved_away(context: MismatchContext, reference: Reference) -> _Cause | None
     for call in calls_in(statement):
         match call.func:
             case ast.Attribute(receiver, method) if (
-                statement and method in MOVES and _takes_no_weight(receiver)
+                statement and method in MOVES and _may_be_module(receiver)
             ):
                 detail = (
                     f"A module moves in place, so `{remedies.quoted(call)}` takes its weights off "
@@ -88,8 +88,8 @@ def _keep_on_device(
     return f"{name}.to({context.device_code(site)})  # once the work on the CPU is done"
 
 
-def _takes_no_weight(receiver: ast.expr) -> bool:
-    """Whether it may be a module, and is not plainly one of its tensors."""
+def _may_be_module(receiver: ast.expr) -> bool:
+    """False if it is plainly a tensor, as `layer.weight` and `x.detach()` are."""
     return not any(
         getattr(node, "attr", "") in ("weight", "bias", "data", "detach", "clone")
         for node in ast.walk(receiver)

@@ -17,11 +17,11 @@ from torchstray.analysis.source import (
     outer_binding,
     statement_at,
 )
-from torchstray.analysis.stack import is_installed, location_of, variables_of
+from torchstray.analysis.stack import location_of, variables_of
 from torchstray.analysis.strays import rule_for_holder
 from torchstray.compat.frames import is_internal
 from torchstray.compat.modules import CALL_CODE
-from torchstray.diagnose.blame.calls import stale_device
+from torchstray.diagnose.blame.attributes import stale_device
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.blame.inputs import outside_alias, unmoved_attribute, unmoved_batch, unmoved_input
 from torchstray.diagnose.findings import as_code
@@ -45,13 +45,12 @@ def blame_variables(context: MismatchContext) -> Iterator[Finding]:
 
 def _searches(context: MismatchContext) -> Iterator[tuple[FrameType, list[str]]]:
     """Where to look, in order: the caller's inputs, what the model's code captures, and the rest."""
-    own = [frame for frame in context.user_frames if not is_installed(frame.f_code.co_filename)]
-    for frame in own:
+    for frame in context.own_frames:
         if not _is_in_a_call(context, frame):
             yield frame, names_read_at(location_of(frame))
     for frame in reversed(context.user_frames):
         yield frame, [name for name in _all_names(frame) if _is_captured(context, frame, name)]
-    for frame in own:
+    for frame in context.own_frames:
         yield frame, [*names_read_at(location_of(frame)), *_all_names(frame)]
 
 
@@ -142,13 +141,12 @@ def _captured(context: MismatchContext, path: str, location: Location | None, su
 
 def variable_for(context: MismatchContext, value: object) -> str | None:
     """What the program calls it: a variable, or else a way to it from one, such as `agent.target`."""
-    own = [frame for frame in context.user_frames if not is_installed(frame.f_code.co_filename)]
-    variables = [pair for frame in own for pair in variables_of(frame).items()]
+    variables = [pair for frame in context.own_frames for pair in variables_of(frame).items()]
     if name := next((name for name, held in variables if held is value and name != "self"), None):
         return name
     paths = (
         as_code(name, reference.path)
-        for frame in reversed(own)
+        for frame in reversed(context.own_frames)
         for name in names_read_at(location_of(frame))
         for held in [variables_of(frame).get(name, frame.f_globals.get(name))]
         for reference in ModelIndex(_parts_named_in(frame, held)).modules
@@ -159,12 +157,10 @@ def variable_for(context: MismatchContext, value: object) -> str | None:
 
 def binding_for(context: MismatchContext, value: object) -> tuple[str, Location] | None:
     """The outermost variable that has this value, and the line that assigns it."""
-    for frame in context.user_frames:
-        names = (name for name, held in variables_of(frame).items() if held is value)
-        for name in () if is_installed(frame.f_code.co_filename) else names:
-            if (bound := binding_of(name, location_of(frame))) and isinstance(
-                statement_at(bound), ast.Assign
-            ):
+    for frame in context.own_frames:
+        for name in (name for name, held in variables_of(frame).items() if held is value):
+            bound = binding_of(name, location_of(frame))
+            if bound and isinstance(statement_at(bound), ast.Assign):
                 return name, bound
     return None
 
