@@ -1,4 +1,7 @@
-"""What each of CUDA's kernels for `scaled_dot_product_attention` allocates. See `fused` for the manner."""
+"""What each of CUDA's kernels for `scaled_dot_product_attention` allocates.
+
+As in `fused`, each function allocates in the kernel's order, and a pointer that is dropped is freed.
+"""
 
 from functools import partial
 from math import prod
@@ -9,14 +12,12 @@ from torch import Tensor
 
 from torchstray.devices.cuda.attention import Attention, AttentionKernel, AttentionSettings, choose_kernel
 from torchstray.devices.cuda.memory.allocator import round_up
-from torchstray.devices.cuda.memory.fused import FusedMemory, allocate_each
+from torchstray.devices.cuda.memory.fused import FLOAT_BYTES, FusedMemory
 from torchstray.devices.cuda.memory.gpu import GpuMemory
-
-_FLOAT = 4
 
 
 class _Sizes(Attention):
-    """Counts of elements."""
+    """A call of attention, with the numbers of elements of what it makes."""
 
     @property
     def heads(self) -> int:
@@ -62,12 +63,12 @@ def attention(gpu: GpuMemory, *args: Any, **kwargs: Any) -> FusedMemory | None:
 def _flash(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
     query = call.query
     mask = gpu.allocate(call.converted_mask * query.element_size())
-    result, sums = gpu.allocate(call.outputs * query.element_size()), gpu.allocate(call.rows * _FLOAT)
+    result, sums = gpu.allocate(call.outputs * query.element_size()), gpu.allocate(call.rows * FLOAT_BYTES)
     rows = call.heads * round_up(query.size(-2), 128)
-    temporaries = [rows * _FLOAT, rows * round_up(query.size(-1), 32) * _FLOAT]
+    temporaries = [rows * FLOAT_BYTES, rows * round_up(query.size(-1), 32) * FLOAT_BYTES]
     if call.is_grouped:
         temporaries += [call.with_all_heads(call.key) * query.element_size()] * 2
-    backward = partial(allocate_each, gpu, [tensor.nbytes for tensor in call.operands], temporaries)
+    backward = partial(gpu.allocate_each, [tensor.nbytes for tensor in call.operands], temporaries)
     return FusedMemory(result, [mask, result, sums], call.operands, backward)
 
 
@@ -75,15 +76,15 @@ def _efficient(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
     query = call.query
     mask = gpu.allocate(call.converted_mask * query.element_size())
     rows, width = call.heads * round_up(query.size(-2), 32), query.size(-1)
-    result, sums = gpu.allocate(call.outputs * query.element_size()), gpu.allocate(rows * _FLOAT)
+    result, sums = gpu.allocate(call.outputs * query.element_size()), gpu.allocate(rows * FLOAT_BYTES)
     sizes = [tensor.nbytes for tensor in call.operands]
     if call.attn_mask is not None and call.attn_mask.requires_grad:
         sizes.append(call.scores * query.element_size())
     # Partial gradients of the query, and for wide heads in 16 bits those of the key and the value too.
-    workspace = call.heads * round_up(query.size(-2), 64) * round_up(width, 64) * _FLOAT
-    if width > 128 and query.element_size() < _FLOAT:
-        workspace += (call.key.numel() + call.value.numel()) * _FLOAT
-    backward = partial(allocate_each, gpu, sizes, [rows * _FLOAT, workspace + workspace // 1024])
+    workspace = call.heads * round_up(query.size(-2), 64) * round_up(width, 64) * FLOAT_BYTES
+    if width > 128 and query.element_size() < FLOAT_BYTES:
+        workspace += (call.key.numel() + call.value.numel()) * FLOAT_BYTES
+    backward = partial(gpu.allocate_each, sizes, [rows * FLOAT_BYTES, workspace + workspace // 1024])
     saved_inputs = (
         call.operands if call.attn_mask is None or mask.requested else [*call.operands, call.attn_mask]
     )
@@ -92,7 +93,7 @@ def _efficient(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
 
 def _math(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
     """It works in float32 at least, on copies of its operands, and holds every score."""
-    new, size = gpu.allocate, max(call.query.element_size(), _FLOAT)
+    new, size = gpu.allocate, max(call.query.element_size(), FLOAT_BYTES)
     is_narrow = call.query.element_size() < size
     mask = new(call.converted_mask * call.query.element_size())
     widened = [new(tensor.numel() * size) for tensor in call.operands if is_narrow]
@@ -108,7 +109,7 @@ def _math(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
         saved = [new(sizes[0]), new(sizes[1])]
     scores = new(call.scores * size)
     del key
-    saved += allocate_each(gpu, [call.scores * size], [call.scores])
+    saved += gpu.allocate_each([call.scores * size], [call.scores])
     del scores
     if call.dropout_p:
         saved += [new(call.scores), new(call.scores * size)]
@@ -120,7 +121,7 @@ def _math(gpu: GpuMemory, call: _Sizes) -> FusedMemory:
         result = new(call.outputs * call.query.element_size())
     del mask, widened, scaled_query, weights
     gradients = [tensor.nbytes for tensor in call.operands]
-    # Three sets of scores at its peak, by when dropout has let go of one.
+    # Backward peaks at three more sets of scores, or at two if it has freed dropout's set by then.
     temporaries = [call.scores * size] * (2 if call.dropout_p else 3)
-    backward = partial(allocate_each, gpu, gradients, temporaries)
+    backward = partial(gpu.allocate_each, gradients, temporaries)
     return FusedMemory(result, saved, backward=backward, unsaved_inputs=call.operands)

@@ -33,13 +33,13 @@ class _BucketHook(OperatorHook):
 
 
 class _Reducers(WeakKeyDictionary[object, _BucketHook]):
-    pass
+    """The hook of each of DDP's reducers whose weights are on a GPU."""
 
 
 def patches(tracker: MemoryTracker) -> Iterator[Patch]:
     if torch.distributed.is_available():
         yield around_internal(c10d.BUILD_BUCKETS, partial(_build, tracker))
-        yield around_internal(c10d.REBUILD_BUCKETS, _counted)
+        yield around_internal(c10d.REBUILD_BUCKETS, _count_buckets)
 
 
 def _build(
@@ -54,10 +54,10 @@ def _build(
     with disable_torch_function():
         if (device := place_of(weights[0])) in tracker.gpus:
             machine.part(_Reducers)[reducer] = _BucketHook(tracker, device)
-    _counted(machine, original, reducer, weights, *args)
+    _count_buckets(machine, original, reducer, weights, *args)
 
 
-def _counted(machine: Machine, original: Function, reducer: object, /, *args: Any) -> Any:
+def _count_buckets(machine: Machine, original: Function, reducer: object, /, *args: Any) -> Any:
     if (hook := machine.part(_Reducers).get(reducer)) is None:
         return original(reducer, *args)
     always_on = [each for each in machine.hooks.all if each.is_always_on]

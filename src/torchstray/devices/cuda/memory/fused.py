@@ -14,14 +14,14 @@ from torch import Tensor
 
 from torchstray.devices.cuda.memory.gpu import GpuMemory, Pointer
 
-_FLOAT = 4
+FLOAT_BYTES = 4
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 @dataclass(frozen=True)
 class FusedMemory:
     result: Pointer
-    """The operator's first."""
+    """The operator's first result."""
     saved: Sequence[Pointer] = ()
     """What the kernel has made, and keeps for backward."""
     saved_inputs: Sequence[Tensor] = ()
@@ -44,27 +44,27 @@ def rms_norm(
 ) -> FusedMemory | None:
     if not source.numel() or (weight is not None and weight.dtype != source.dtype):
         return None
-    result, scales = gpu.allocate(source.nbytes), gpu.allocate(source.numel() // prod(shape) * _FLOAT)
+    result, scales = gpu.allocate(source.nbytes), gpu.allocate(source.numel() // prod(shape) * FLOAT_BYTES)
     sizes = [tensor.nbytes for tensor in (source, weight) if tensor is not None and tensor.requires_grad]
-    return FusedMemory(result, [scales], [source], partial(allocate_each, gpu, sizes))
+    return FusedMemory(result, [scales], [source], partial(gpu.allocate_each, sizes))
 
 
 def softmax(gpu: GpuMemory, source: Tensor, dim: int, dtype: torch.dtype | None = None) -> FusedMemory | None:
     """From float16 to float32, the kernel widens as it reads, where the CPU makes a copy first."""
     if (source.dtype, dtype) != (torch.float16, torch.float32):
         return None
-    result = gpu.allocate(source.numel() * _FLOAT)
-    return FusedMemory(result, [result], (), partial(allocate_each, gpu, [source.nbytes], [result.requested]))
+    result = gpu.allocate(source.numel() * FLOAT_BYTES)
+    return FusedMemory(result, [result], (), partial(gpu.allocate_each, [source.nbytes], [result.requested]))
 
 
 def cell(gpu: GpuMemory, source: Tensor, state: Tensor | Sequence[Tensor], *weights: Any) -> FusedMemory:
     """An LSTM's or a GRU's. It keeps the gates of its input and of its state, and a workspace."""
     states = [state] if isinstance(state, Tensor) else list(state)
     gates, workspace = (3, 5) if isinstance(state, Tensor) else (4, 4)
-    saved = allocate_each(gpu, [count * states[0].nbytes for count in (gates, gates, workspace)])
+    saved = gpu.allocate_each([count * states[0].nbytes for count in (gates, gates, workspace)])
     operands = [source, *states, *(weight for weight in weights if weight is not None)]
     sizes = [tensor.nbytes for tensor in operands if tensor.requires_grad]
-    backward = partial(allocate_each, gpu, sizes, [gates * states[0].nbytes])
+    backward = partial(gpu.allocate_each, sizes, [gates * states[0].nbytes])
     return FusedMemory(gpu.allocate(states[0].nbytes), saved, [source, *states], backward)
 
 
@@ -81,10 +81,4 @@ def recurrent(name: str, gpu: GpuMemory, tokens: Tensor, *others: Any) -> FusedM
     reserve = gpu.allocate(is_training * layers * (gates + 2 * rows * states[-1].size(-1)))
     del workspace
     sizes = [tensor.nbytes for tensor in (tokens, *weights) if tensor.requires_grad]
-    return FusedMemory(result, [result, reserve], [tokens], partial(allocate_each, gpu, sizes, [gates]))
-
-
-def allocate_each(gpu: GpuMemory, sizes: Sequence[int], temporaries: Sequence[int] = ()) -> list[Pointer]:
-    """Pointers for `sizes`. The `temporaries` are allocated after them, and freed at once."""
-    pointers = [gpu.allocate(size) for size in (*sizes, *temporaries)]
-    return pointers[: len(sizes)]
+    return FusedMemory(result, [result, reserve], [tokens], partial(gpu.allocate_each, sizes, [gates]))

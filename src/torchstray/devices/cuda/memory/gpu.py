@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from torchstray.compat.autograd import running_node
 from torchstray.compat.frames import caller_site
 from torchstray.devices.cuda.memory.allocator import CachingAllocator, round_up, segment_for
 from torchstray.devices.cuda.memory.expandable import ExpandableAllocator, is_expandable
-from torchstray.devices.cuda.memory.history import Allocation, History
+from torchstray.devices.cuda.memory.history import Allocation, MemoryHistory
 from torchstray.devices.events import OutOfMemory
 from torchstray.devices.machine import Machine
 from torchstray.report.finding import Location
@@ -32,7 +32,7 @@ class Pointer:
         self.requested = requested
 
     def __del__(self) -> None:
-        # The garbage collector may call this in the middle of an allocation, so it only leaves word.
+        # The garbage collector may call this in the middle of an allocation, so `collect` frees it later.
         if self.allocation is not None:
             self.gpu.dropped.append(self.allocation)
 
@@ -42,7 +42,7 @@ class GpuMemory:
         self.device = device
         self.card = machine.card
         self.allocator = CachingAllocator(self.card.usable_memory)
-        self.history = History()
+        self.history = MemoryHistory()
         self.fraction = 1.0
         self.failures = 0
         self.has_overflowed = False
@@ -66,7 +66,7 @@ class GpuMemory:
                 self.allocator = ExpandableAllocator(self.allocator.limit)
             block = self.allocator.allocate(size, beyond_limit=self.has_overflowed)
             if block is None:
-                # When a real job's cycles are collected is chance, so they are no reason to fail.
+                # A real job may have collected its garbage by now, so garbage is no reason to fail.
                 gc.collect()
                 self.collect()
                 block = self.allocator.allocate(size)
@@ -80,6 +80,11 @@ class GpuMemory:
             allocation.in_backward = running_node() is not None
             self.history.add(allocation, self.allocator.statistics.reserved_bytes.current)
         return Pointer(self, allocation, size)
+
+    def allocate_each(self, sizes: Sequence[int], temporaries: Sequence[int] = ()) -> list[Pointer]:
+        """Pointers for `sizes`. The `temporaries` are allocated after them, and freed at once."""
+        pointers = [self.allocate(size) for size in (*sizes, *temporaries)]
+        return pointers[: len(sizes)]
 
     def has_room_for(self, size: int) -> bool:
         self.collect()

@@ -14,7 +14,7 @@ _MOST_SAMPLES = 512
 class Allocation:
     block: Block
     size: int
-    """Of the block while it was in use."""
+    """The block's size while it was in use. A freed block grows as it is merged."""
     kind: MemoryKind
     number: int
     """How many came before it on its GPU."""
@@ -34,7 +34,7 @@ class Sample:
     reserved: int
 
 
-class History:
+class MemoryHistory:
     """An allocation's kind may be learnt late, as a weight's is, and then holds for its whole life."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class History:
         self.peak_allocated = 0
         self.peak_reserved = 0
         self.recent_peak = 0
-        """Of allocated bytes, since somebody last set it."""
+        """The most allocated bytes since a reader last reset it."""
         self.samples: list[Sample] = []
         self._by_kind = dict.fromkeys(MemoryKind, 0)
         self._peak_number = -1
@@ -52,7 +52,7 @@ class History:
         self._allocations_a_sample = 1
 
     def at_peak(self) -> list[Allocation]:
-        """What was allocated when most was."""
+        """The allocations that were alive at the peak."""
         return [*(each for each in self.living if each.number <= self._peak_number), *self._freed_since_peak]
 
     def add(self, allocation: Allocation, reserved: int) -> None:
@@ -75,7 +75,7 @@ class History:
             self._freed_since_peak.append(allocation)
 
     def change_kind(self, allocation: Allocation, kind: MemoryKind) -> None:
-        """Of an allocation that is alive."""
+        """For an allocation that is alive. The samples since it was made are corrected too."""
         totals = [self._by_kind]
         for sample in reversed(self.samples):
             if sample.number < allocation.number:

@@ -13,11 +13,15 @@ from torch.nn import Parameter
 from torchstray.compat.autograd import is_view, running_node
 from torchstray.compat.backing import backing_storages
 from torchstray.compat.operators import describe, takes_functions
-from torchstray.devices.cuda.memory.fused import allocate_each
 from torchstray.devices.cuda.memory.fused_hook import are_dense, run_fused_backward
 from torchstray.devices.cuda.memory.gpu import GpuMemory, Pointer
 from torchstray.devices.cuda.memory.tracker import MemoryTracker, attach, keep_with, pointer_of
-from torchstray.devices.cuda.memory.workspaces import CUBLAS_OPERATORS, RULES, Workspace, cublas_workspace
+from torchstray.devices.cuda.memory.workspaces import (
+    CUBLAS_OPERATORS,
+    WORKSPACE_RULES,
+    Workspace,
+    cublas_workspace,
+)
 from torchstray.devices.operator_hook import OperatorCall, OperatorHook, Proceed
 from torchstray.devices.placement import tensors_in
 from torchstray.report.memory import MemoryKind
@@ -97,17 +101,17 @@ class MemoryHook(OperatorHook):
             return self._cast_once(gpu, call.inputs[0], made[0])
         if name in _IN_PLACE_WHEN_UNWATCHED and self._overwrite(call, made[0]):
             return None
-        rule = RULES.get(name)
+        rule = WORKSPACE_RULES.get(name)
         workspace = rule(call, results, gpu.card) if rule and are_dense(call.inputs) else _NO_WORKSPACE
-        allocate_each(gpu, (), workspace.earlier)
-        temporaries = allocate_each(gpu, workspace.copies)
+        gpu.allocate_each((), workspace.earlier)
+        temporaries = gpu.allocate_each(workspace.copies)
         kind = MemoryKind.ACTIVATIONS if call.inputs else MemoryKind.OTHER
         for storage in made:
             size = call.inputs[0].nbytes if name in _KEEP_FULL_STORAGE else 0
             attach(storage, gpu.allocate(max(size, storage.nbytes()), kind))
         sizes = [size for size in workspace.buffers if not workspace.is_optional or gpu.has_room_for(size)]
         temporaries += [gpu.allocate(size) for size in sizes]
-        # Backward has a thread of its own.
+        # cuBLAS has a workspace for each thread, and on CUDA backward runs in a thread of its own.
         if name in CUBLAS_OPERATORS and (key := (gpu, call.in_backward)) not in self._cublas_workspaces:
             self._cublas_workspaces[key] = gpu.allocate(cublas_workspace(gpu.card), MemoryKind.OTHER)
         return None
@@ -137,7 +141,7 @@ class MemoryHook(OperatorHook):
         return True
 
     def _check_overwrite(self) -> None:
-        """If the operand has outlived its operator, something did hold it, and the result needs its own."""
+        """If the operand outlived its operator, something did hold it, and the result needs new memory."""
         if self._thread.overwrite is None:
             return
         result, operand = (reference() for reference in self._thread.overwrite)

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from torchstray.compat.backing import backing_storages
-from torchstray.devices.cuda.memory.fused import allocate_each
 from torchstray.devices.cuda.memory.gpu import GpuMemory, Pointer
 from torchstray.devices.cuda.memory.tracker import MemoryTracker
 from torchstray.devices.placement import place_of
 from torchstray.report.memory import MemoryKind
 
 _COPIES = {
-    # The copies held at once: plainly, and with `maximize` or a weight decay that is added to the gradients.
     "adadelta": (2, 3),
     "adagrad": (2, 2),
     "adam": (1, 1),
@@ -29,10 +27,11 @@ _COPIES = {
     "rprop": (1, 1),
     "sgd": (0, 1),
 }
+"""The copies held at once: by default, and with `maximize` or a weight decay that is added to gradients."""
 
 
 def uses_foreach(arguments: Mapping[str, Any]) -> bool:
-    """Whether an update with these arguments does, on CUDA."""
+    """Whether an update with these arguments runs the foreach kernels on CUDA."""
     if arguments.get("foreach") is not None:
         return bool(arguments["foreach"])
     return arguments.get("fused") is None and not arguments.get("differentiable")
@@ -46,7 +45,7 @@ def allocate_temporaries(tracker: MemoryTracker, name: str, arguments: Mapping[s
     for (gpu, _), sizes in _sizes_by_group(tracker, arguments["params"]).items():
         pointers = [gpu.allocate(size, MemoryKind.OPTIMIZER) for size in sizes * copies]
         if name == "rprop":  # It masks one gradient after another.
-            allocate_each(gpu, (), [max(sizes) // 4, max(sizes)])
+            gpu.allocate_each((), [max(sizes) // 4, max(sizes)])
     return pointers
 
 

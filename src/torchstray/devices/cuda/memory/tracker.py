@@ -24,7 +24,7 @@ _KEPT = "_torchstray_kept"
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.kept: list[Pointer] | None = None
-        """Not None while the CPU runs other operators than CUDA would."""
+        """None unless the tracker is `muted`. Then, the pointers that each new storage keeps alive."""
         self.unclaimed: list[Pointer] = []
         """Gradients that a fused kernel has allocated, and whose tensors we have yet to see."""
 
@@ -69,7 +69,10 @@ class MemoryTracker:
 
     @contextmanager
     def muted(self, kept: list[Pointer] | None = None) -> Iterator[None]:
-        """Count nothing that operators make. Whatever of it stays alive keeps `kept` alive instead."""
+        """Count nothing that operators make, since the CPU runs other operators than CUDA would.
+
+        `kept` is what CUDA saves for backward. It stays allocated while any storage made in here is alive.
+        """
         previous, self.thread.kept = self.thread.kept, kept or []
         try:
             yield

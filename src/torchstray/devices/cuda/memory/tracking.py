@@ -54,7 +54,7 @@ def tracker_of(machine: Machine, *, from_zero: bool = False) -> MemoryTracker:
             tracking.tracker = MemoryTracker(machine)
             _install(machine, tracking.tracker)
             if not from_zero:
-                _count_the_living(tracking.tracker)
+                _count_live_tensors(tracking.tracker)
             if machine.operations:
                 machine.add_caveat(_LATE_START)
     return tracking.tracker
@@ -77,11 +77,11 @@ def _patches(tracker: MemoryTracker, hook: MemoryHook) -> Iterator[Patch]:
     yield around(
         torch, "clear_autocast_cache", partial(_clear_casts, hook), "It frees the 16-bit copies of weights."
     )
-    yield around(UntypedStorage, "resize_", _resize, "FSDP frees its weights so.")
-    yield around(Tensor, "set_", partial(_set, tracker), "`torch.load` and `deepcopy` make tensors so.")
+    yield around(UntypedStorage, "resize_", _resize, "FSDP frees its weights with it.")
+    yield around(Tensor, "set_", partial(_set, tracker), "`torch.load` and `deepcopy` make tensors with it.")
 
 
-def _count_the_living(tracker: MemoryTracker) -> None:
+def _count_live_tensors(tracker: MemoryTracker) -> None:
     """A tagged storage has a Python object even if only a graph holds it. torch 2.9 hides those from `gc`."""
     gc.collect()
     living = gc.get_objects()

@@ -41,7 +41,7 @@ class Workspace:
     """Whether the kernel does without, if there is no room."""
 
 
-Rule = Callable[[OperatorCall, Sequence[Tensor], GpuSpec], Workspace]
+WorkspaceRule = Callable[[OperatorCall, Sequence[Tensor], GpuSpec], Workspace]
 """It gets the call, its results and the card."""
 
 
@@ -73,7 +73,7 @@ def _suits_cublas(matrix: Tensor) -> bool:
     return by_rows or by_columns
 
 
-def _reduction(values_kept: int) -> Rule:
+def _reduction(values_kept: int) -> WorkspaceRule:
     """For a reduction that keeps so many running values for each result, as a variance keeps four."""
 
     def rule(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Workspace:
@@ -91,20 +91,31 @@ def _reduction(values_kept: int) -> Rule:
 
 
 def _staged_values(outputs: int, inputs_each: int, card: GpuSpec) -> int:
-    """Summing down long columns, as a bias's gradient does, is shared among blocks that pass partial sums."""
+    """How many partial sums the thread blocks pass on, when several of them share each long column.
+
+    The gradient of a bias is such a sum.
+    """
     vector = next(width for width in (4, 2, 1) if outputs % width == 0)
-    threads, columns = _THREADS_A_BLOCK // vector, 1 << (outputs // vector).bit_length() - 1
-    height = min(1 << max(inputs_each, 1).bit_length() - 1, threads // min(columns, _WARP))
+    threads, columns = _THREADS_A_BLOCK // vector, _floor_power_of_two(outputs // vector)
+    height = min(_floor_power_of_two(max(inputs_each, 1)), threads // min(columns, _WARP))
     width = min(columns, threads // height)
-    each, grid = -(-inputs_each // height), -(-outputs // vector // width)
+    each, grid = _ceil_div(inputs_each, height), _ceil_div(outputs // vector, width)
     wanted = card.multi_processor_count * (card.max_threads_per_multi_processor // (width * height))
     if each < 256 or grid > wanted:
         return 0
-    blocks = max(min(-(-wanted // grid), -(-each // 16)), -(-each // 256))
+    blocks = max(min(_ceil_div(wanted, grid), _ceil_div(each, 16)), _ceil_div(each, 256))
     return outputs * blocks * width * vector if blocks > 1 else 0
 
 
-def _elementwise_loss(count: int) -> Rule:
+def _floor_power_of_two(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _elementwise_loss(count: int) -> WorkspaceRule:
     """For a loss that makes `count` tensors like its input, before it reduces them."""
     return lambda call, results, card: Workspace(buffers=[call.inputs[0].nbytes] * count)
 
@@ -132,7 +143,7 @@ def _sort(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Works
 
 def _encoder_layer(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Workspace:
     """The whole layer, at inference: its attention, and then its feed-forward part."""
-    width, heads, first_weight, mask = call.args[1], call.args[2], call.args[14], _optional(call, 18)
+    width, heads, first_weight, mask = call.args[1], call.args[2], call.args[14], _optional_argument(call, 18)
     tokens = call.inputs[0].nbytes
     feed_forward = [tokens, tokens * first_weight.size(0) // width]
     attention = [3 * tokens, tokens, tokens if mask is None else _scores(call.inputs[0], heads)]
@@ -141,7 +152,7 @@ def _encoder_layer(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec)
 
 def _multi_head_attention(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Workspace:
     query, heads = call.args[0], call.args[4]
-    is_fused = _optional(call, 9) is None and _optional(call, 10) is False
+    is_fused = _optional_argument(call, 9) is None and _optional_argument(call, 10) is False
     return Workspace(copies=[3 * query.nbytes, query.nbytes if is_fused else _scores(query, heads)])
 
 
@@ -149,7 +160,7 @@ def _scores(tokens: Tensor, heads: int) -> int:
     return prod(tokens.shape[:-1]) * tokens.size(-2) * heads * tokens.element_size()
 
 
-def _optional(call: OperatorCall, index: int) -> Any:
+def _optional_argument(call: OperatorCall, index: int) -> Any:
     return call.args[index] if index < len(call.args) else None
 
 
@@ -163,7 +174,7 @@ def _convolution(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -
     return Workspace(buffers=[min(size, _LARGEST_CUDNN_WORKSPACE)], is_optional=True)
 
 
-RULES: dict[str, Rule] = {
+WORKSPACE_RULES: dict[str, WorkspaceRule] = {
     **dict.fromkeys(("_softmax", "_log_softmax", "_log_softmax_backward_data"), _needs_contiguous),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _needs_contiguous),
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _matrix_product),

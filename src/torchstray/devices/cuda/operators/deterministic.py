@@ -13,7 +13,10 @@ from torchstray.devices.operator_hook import OperatorHook, ProgramCall, Stage
 
 
 class DeterministicForms(OperatorHook):
-    """Lets their code see the device, where the usual path has a kernel that CUDA would refuse."""
+    """Runs their Python code with the simulated device visible, so that it takes the path meant for CUDA.
+
+    The other path calls a kernel that CUDA refuses in deterministic mode.
+    """
 
     stage = Stage.CHECK
     functions = frozenset({F.max_pool3d_with_indices, F.interpolate})

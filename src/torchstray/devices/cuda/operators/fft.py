@@ -34,8 +34,8 @@ _OLD_CARD = (
 )
 
 
-class _Running(threading.local):
-    call: ProgramCall | None = None
+class _ThreadState(threading.local):
+    transform: ProgramCall | None = None
     """The transform in half precision that is being computed in float32."""
 
 
@@ -45,7 +45,7 @@ class FftHook(OperatorHook):
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._running = _Running()
+        self._thread = _ThreadState()
 
     def wants(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return bool(args) and type(args[0]) in PLAIN_TYPES and args[0].dtype in WIDER
@@ -60,15 +60,15 @@ class FftHook(OperatorHook):
         is_half = signal.dtype is not torch.bfloat16
         if not is_half and not _promotes_bfloat16():
             self._refuse(call, RuntimeError("Unsupported dtype BFloat16"))
-        self._running.call = call if is_half else None
+        self._thread.transform = call if is_half else None
         try:
             result = call.func(*recast(call.args, WIDER), **recast(call.kwargs, WIDER))
         finally:
-            self._running.call = None
+            self._thread.transform = None
         return recast(result, narrower(torch.float16)) if is_half else result
 
     def run(self, call: OperatorCall, proceed: Proceed) -> Any:
-        transform, card = self._running.call, self._machine.card
+        transform, card = self._thread.transform, self._machine.card
         if transform is not None and is_operator(call.operator) and family_of(call.operator) in _KERNELS:
             arguments = arguments_by_name(call.operator, call.args, call.kwargs)
             sizes = [call.args[0].size(dimension) for dimension in arguments["dim"]]

@@ -49,7 +49,7 @@ class CudaOnlyKernels(OperatorHook):
 
     def run(self, call: OperatorCall, proceed: Proceed) -> Any:
         family = family_of(call.operator) if is_operator(call.operator) else None
-        if family == "nansum" and call.operator is _aten.nansum.default and call.args[0].is_complex():
+        if call.operator is _aten.nansum.default and call.args[0].is_complex():
             return _nansum(call, proceed)
         if family in _PRODUCTS and "out_dtype" in arguments_by_name(call.operator, call.args, call.kwargs):
             return self._product(family, call, proceed)

@@ -55,8 +55,8 @@ class RecurrenceHook(OperatorHook):
             on_backward(outputs, refusal_for_later(_IN_EVAL_MODE, Cause.EVAL_MODE, layer, call.device))
         return outputs
 
-    def _uses_cudnn(self, steps: Tensor) -> bool:
-        has_dtype = steps.dtype in (torch.float16, torch.float32, torch.float64) or (
-            steps.dtype is torch.bfloat16 and self._machine.card.major >= 8
+    def _uses_cudnn(self, sequence: Tensor) -> bool:
+        has_dtype = sequence.dtype in (torch.float16, torch.float32, torch.float64) or (
+            sequence.dtype is torch.bfloat16 and self._machine.card.major >= 8
         )
-        return bool(torch.backends.cudnn.enabled) and has_dtype and steps.numel() > 0
+        return bool(torch.backends.cudnn.enabled) and has_dtype and sequence.numel() > 0
