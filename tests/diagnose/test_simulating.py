@@ -30,3 +30,8 @@ def test_leaving_restores_modules_and_optimizers():
     with pytest.raises(KeyError), torchstray.simulate():
         raise KeyError
     assert [dict(vars(kind)) for kind in (nn.Module, torch.optim.Optimizer)] == before
+
+
+def test_a_simulation_that_is_never_left_ends_quietly(launch):
+    finished = launch.python("-c", "import torchstray; gpu = torchstray.simulate(); gpu.__enter__()")
+    assert (finished.returncode, finished.stderr) == (0, "")

@@ -23,7 +23,7 @@ def asked_first(finder: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        if finder in sys.meta_path:
+        if finder in (sys.meta_path or ()):  # It is None while Python shuts down.
             sys.meta_path.remove(finder)
 
 

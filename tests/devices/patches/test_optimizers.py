@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn, optim
@@ -85,3 +87,21 @@ def test_parameters_on_several_devices(two_gpus, options):
         nn.utils.clip_grad_norm_(parameters, 1)
         optimizer.step()
     assert [optimizer.state[p]["exp_avg"].device for p in parameters] == [p.device for p in parameters]
+
+
+@pytest.mark.skipif(
+    not hasattr(optim.Optimizer, "_accelerator_graph_capture_health_check"),
+    reason="this torch asks for no stream in a step",
+)
+def test_a_step_on_the_cpu_initialises_cuda_as_the_real_one_does(gpu):
+    model = nn.Linear(3, 2)
+    optimizer = optim.Adam(model.parameters())
+    assert not torch.cuda.is_initialized()
+    step(model, optimizer, "cpu")
+    assert torch.cuda.is_initialized()
+
+
+def test_a_capturable_optimizer_still_warns_that_nothing_is_captured(gpu):
+    optimizer = copy.deepcopy(optim.Adam(nn.Linear(3, 2).cuda().parameters(), capturable=True))
+    with pytest.warns(UserWarning, match="running without CUDA graph capture"):
+        optimizer.step()
