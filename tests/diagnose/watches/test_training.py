@@ -30,6 +30,12 @@ NORMAL = {
         g, d = net(), net()
         train(lambda: d(g(ones())).sum(), sgd(g))
         train(lambda: d(g(ones())).sum(), sgd(d))""",
+    "a first step without gradients, beside a teacher that has some": """
+        model, teacher = net(), net()
+        optimizer = sgd(model)
+        teacher(ones()).sum().backward()
+        optimizer.step()
+        train(lambda: model(ones()).sum(), optimizer)""",
     "accumulation and an idle branch": """
         model = net()
         optimizer = sgd(model)

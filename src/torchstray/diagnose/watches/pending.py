@@ -22,12 +22,15 @@ class PendingFindings:
         self._cleared: set[Hashable] = set()
 
     def add(self, finding: Finding, weights: Sequence[Tensor]) -> None:
-        key = cause_of(finding), finding.rule, finding.severity
+        key = _key(finding)
         if key not in self._cleared and key not in self._open:
             self._open[key] = (
                 finding,
                 {_identity(each): _fingerprint(each) for each in weights[:_MOST_WATCHED]},
             )
+
+    def withdraw(self, finding: Finding) -> None:
+        self._open.pop(_key(finding), None)
 
     def review(self, tensors: Iterable[Tensor], held: Collection[int]) -> None:
         """Look again at the watched weights that are among `tensors`."""
@@ -45,6 +48,10 @@ class PendingFindings:
 
     def findings(self) -> list[Finding]:
         return [finding for finding, _ in self._open.values()]
+
+
+def _key(finding: Finding) -> Hashable:
+    return cause_of(finding), finding.rule, finding.severity
 
 
 def _identity(tensor: Tensor) -> tuple[int, torch.Size]:

@@ -53,6 +53,8 @@ class TrainingWatch(Watch):
         self._stepped: WeakRegistry[Optimizer] = WeakRegistry()
         self._inspected_moves: int | None = None
         self._judged: set[tuple[int, bool]] = set()
+        self._while_idle: dict[int, list[Finding]] = {}
+        """By an optimizer's id, the findings that hold only until it steps with a gradient."""
 
     def on_optimizer_error(self, error: ValueError, group: object) -> None:
         if group is not None:
@@ -148,6 +150,9 @@ class TrainingWatch(Watch):
     def before_step(self, optimizer: Optimizer) -> None:
         self.steps += 1
         finished, self._step = self._step, _Step()
+        if id(optimizer) in self._while_idle and any(t.grad is not None for t in tensors_in(optimizer)):
+            for finding in self._while_idle.pop(id(optimizer)):
+                self._pending.withdraw(finding)
         if finished.beside_held or finished.apart:
             self._judge_step(optimizer, finished)
         if optimizer not in self._stepped:
@@ -180,6 +185,7 @@ class TrainingWatch(Watch):
                     )
                 elif is_idle:
                     finding = untrained.forgotten(unoptimized, site)
+                    self._while_idle.setdefault(id(optimizer), []).append(finding)
                 elif id(weights[0]) in finished.beside_held:
                     # A whole model that is a copy is a target network. A part that is one is a cloned layer.
                     random = (
