@@ -86,10 +86,12 @@ def test_killed_ranks_still_give_their_findings(launch):
     assert run.blamed == [("unregistered-tensor", "the stray")]
 
 
-def test_a_limit_of_the_simulator_in_a_child_is_not_the_programs_fault(launch, tmp_path):
+@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
+def test_a_limit_of_the_simulator_in_a_child_is_not_the_programs_fault(launch, tmp_path, start):
     (tmp_path / "graphs.py").write_text(
         "import torch\n"
-        "torch.multiprocessing.start_processes(lambda _: torch.cuda.CUDAGraph(), start_method='fork')\n"
+        "def capture(rank): torch.cuda.CUDAGraph()\n"
+        f"if __name__ == '__main__': torch.multiprocessing.start_processes(capture, start_method={start!r})\n"
     )
     run = launch.run("graphs.py")
     assert run.status == 2

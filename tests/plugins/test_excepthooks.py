@@ -57,7 +57,7 @@ def test_uncaught_errors_are_explained_in_every_thread(tmp_path, device):
 def test_a_program_without_torch_fails_as_it_would_have():
     failure = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); 1 / 0"
     plain, installed = (
-        python("-c", failure),
-        python("-c", f"import torchstray; torchstray.install(); {failure}"),
+        python("-c", f"{first_line}\n{failure}")
+        for first_line in ("", "import torchstray; torchstray.install()")
     )
     assert (installed.returncode, installed.stdout, installed.stderr) == (1, "False\n", plain.stderr)

@@ -12,6 +12,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any, TypeVar
 
+from torchstray.compat.frames import hide_our_frames
 from torchstray.compat.late_patching import patched_on_import
 from torchstray.compat.patching import Patch, patched
 
@@ -35,6 +36,28 @@ def at_process_end(callback: Callable[[], object]) -> None:
 def in_forked_children(owner: T, callback: Callable[[T], object]) -> None:
     """While `owner` lives, call back in each child that `multiprocessing` forks, before its target."""
     util.register_after_fork(owner, callback)
+
+
+@contextmanager
+def on_death_of_child(callback: Callable[[BaseException], object]) -> Iterator[None]:
+    """Call back in each child of `multiprocessing` whose work raises, with the error."""
+    original = BaseProcess._bootstrap  # type: ignore[attr-defined]
+
+    def bootstrap(process: Any, /, *args: Any, **kwargs: Any) -> Any:
+        process.run = partial(watch, process.run)
+        return original(process, *args, **kwargs)
+
+    def watch(run: Callable[[], object]) -> None:
+        try:
+            run()
+        except BaseException as error:
+            callback(error)
+            hide_our_frames(error)
+            raise
+
+    reason = "Newer Pythons have forgotten the error by the time that `at_process_end` calls back."
+    with patched([Patch(BaseProcess, "_bootstrap", bootstrap, reason)]):
+        yield
 
 
 def is_multiprocessing_child() -> bool:

@@ -42,6 +42,7 @@ class ChildReporter(Watch):
         self._inherited = self._written = ChildResult(Report())
         self._collected: list[Finding] = []
         self._blamed: list[Finding] = []
+        self._death: BaseException | None = None
         self._name = f"Rank {os.environ['RANK']}" if "RANK" in os.environ else "A child process"
 
     def start(self, folder: Path, main_pid: int) -> None:
@@ -53,6 +54,9 @@ class ChildReporter(Watch):
 
     def close(self) -> None:
         self._is_installed = False
+
+    def note_death(self, error: BaseException) -> None:
+        self._death = error
 
     def on_failure(self, failure: Failure) -> None:
         self._write_new_findings()
@@ -87,7 +91,7 @@ class ChildReporter(Watch):
         # A forked worker that never used the device has nothing to add about its parent's models.
         if self._simulation.operations > self._inherited.operations and not self._written.reached_steps:
             self._collected = self._collect()
-        if error := _fatal_error():
+        if error := _fatal_error(self._death):
             self._explain(error)
         self._write(error)
 
@@ -114,9 +118,9 @@ class ChildReporter(Watch):
         )
 
 
-def _fatal_error() -> BaseException | None:
+def _fatal_error(death: BaseException | None) -> BaseException | None:
     """What is ending this process. `mp.spawn` catches it, and exits while it handles it."""
-    error = sys.exception() or getattr(sys, "last_value", None)
+    error = death or sys.exception() or getattr(sys, "last_value", None)
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
     return error if isinstance(error, Exception) else None

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchstray.compat.processes import at_process_end, torch_first_in_spawned_children
+from torchstray.compat.processes import at_process_end, on_death_of_child, torch_first_in_spawned_children
 from torchstray.compat.rewriting import rewriting
 from torchstray.device_names import DEVICES_WITH_CARDS, NATIVE
 from torchstray.devices.cards import card_for
@@ -71,6 +71,7 @@ class Monitor(Watch):
             if self.profiles:
                 self.profiles.start(folder, main_pid)
             reporter.start(folder, main_pid)
+            stack.enter_context(on_death_of_child(reporter.note_death))
             stack.enter_context(self.swallowed.installed())
             if self._options.device != NATIVE:  # There, compiled code would pass its probes by.
                 coverage = CoveragePass(folder, self._options.project)
