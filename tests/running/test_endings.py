@@ -79,6 +79,10 @@ def is_running(pid):
     return True
 
 
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 4),
+    reason="this Python's `inspect` keeps the program's classes alive",
+)
 def test_a_program_that_finishes_gets_pythons_own_shutdown(command):
     status, stdout, report = command("""
         from concurrent.futures import ThreadPoolExecutor

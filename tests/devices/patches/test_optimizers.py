@@ -89,10 +89,7 @@ def test_parameters_on_several_devices(two_gpus, options):
     assert [optimizer.state[p]["exp_avg"].device for p in parameters] == [p.device for p in parameters]
 
 
-@pytest.mark.skipif(
-    not hasattr(optim.Optimizer, "_accelerator_graph_capture_health_check"),
-    reason="this torch asks for no stream in a step",
-)
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch asks for no stream in a step")
 def test_a_step_on_the_cpu_initialises_cuda_as_the_real_one_does(gpu):
     model = nn.Linear(3, 2)
     optimizer = optim.Adam(model.parameters())
