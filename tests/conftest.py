@@ -2,6 +2,7 @@
 
 import json
 import linecache
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -13,6 +14,9 @@ from pathlib import Path
 import pytest
 
 TIMEOUT = 240
+
+# The programs that run inside a test have no `if __name__ == "__main__"`, which the other methods need.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import random
+import sys
 import threading
 import weakref
 
@@ -286,13 +287,16 @@ class Scheduled(nn.Module):
         return x
 
 
+COPIES_ITERTOOLS = pytest.mark.skipif(sys.version_info >= (3, 14), reason="this Python cannot copy them")
+
+
 @pytest.mark.parametrize(
     "make",
     [
-        itertools.count,
         lambda: iter(range(9)),
-        lambda: itertools.cycle([3, 4, 5]),
-        lambda: enumerate(itertools.chain([1], itertools.repeat(2))),
+        pytest.param(itertools.count, marks=COPIES_ITERTOOLS),
+        pytest.param(lambda: itertools.cycle([3, 4, 5]), marks=COPIES_ITERTOOLS),
+        pytest.param(lambda: enumerate(itertools.chain([1], itertools.repeat(2))), marks=COPIES_ITERTOOLS),
         lambda: map(float, [1, 2, 3, 4, 5]),
     ],
 )

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _AFTER_QUEUES = -100
 _TIME_TO_REPORT = 20.0
+_CHILD_COMMAND = re.compile(r"(import sys; )?from multiprocessing\.")
 LIGHTNING_LAUNCHERS = tuple(
     f"{package}.strategies.launchers.subprocess_script"
     for package in ("lightning.fabric", "lightning_fabric", "lightning.pytorch", "pytorch_lightning")
@@ -62,7 +64,7 @@ def on_death_of_child(callback: Callable[[BaseException], object]) -> Iterator[N
 
 def is_multiprocessing_child() -> bool:
     """Unlike `parent_process`, this knows while the child is still importing the program."""
-    return any(argument.startswith("from multiprocessing.") for argument in sys.orig_argv)
+    return any(_CHILD_COMMAND.match(argument) for argument in sys.orig_argv)
 
 
 def work_of(process: BaseProcess) -> Callable[..., object]:
@@ -79,7 +81,9 @@ def own_fork_server() -> Iterator[None]:
         servers.append(server := module.ForkServer())
 
         def connect(descriptors: list[int]) -> Any:
-            server.set_forkserver_preload(module._forkserver._preload_modules)
+            # Newer Pythons would load `__main__` in the server, before torch and so before it has joined us.
+            others = [name for name in module._forkserver._preload_modules if name != "__main__"]
+            server.set_forkserver_preload(["torch", *others])
             return server.connect_to_new_process(descriptors)
 
         yield Patch(module, "connect_to_new_process", connect, "Children must start from this environment.")

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchstray.compat.copying import memo_for_functions
 from torchstray.compat.modules import add_own_pre_hook, own_buffers, own_children, own_parameters
+from torchstray.compat.patching import patched
 from torchstray.compat.registration import REPLICATE, remove_pre_hook, replicated_parameters
 from torchstray.mend.methods import overrides_in
 from torchstray.mend.plan import MovePlan
@@ -40,9 +42,10 @@ def closures_copied(module: nn.Module, memo: dict[int, Any]) -> Iterator[None]:
         if function.__closure__ and id(function) not in memo:
             closure = (memo.get(id(cell), cell) for cell in function.__closure__)
             memo[id(function)] = function_with(function, closure)
-    yield
-    for cell in cells:
-        memo[id(cell)].cell_contents = copy.deepcopy(cell.cell_contents, memo)
+    with patched(memo_for_functions() if cells else ()):
+        yield
+        for cell in cells:
+            memo[id(cell)].cell_contents = copy.deepcopy(cell.cell_contents, memo)
 
 
 def _holders_of_state(module: nn.Module) -> set[Node]:

@@ -87,7 +87,7 @@ def is_built_in_iterator(value: object) -> bool:
 def copy_of_iterator(iterator: Any) -> Any:
     """One that gives the same objects, and advances alone. None if it rests on a generator or the like."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python 3.14 will no longer copy those of itertools.
+        with warnings.catch_warnings(action="ignore"):  # From Python 3.14 on, itertools raises here.
             build, arguments, *state = iterator.__reduce__()[:3]
         duplicate = build(*map(_with_own_iterators, arguments))
         if state and state[0] is not None:
