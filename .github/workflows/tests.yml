@@ -9,9 +9,9 @@ permissions:
   contents: read
 
 jobs:
-  # Together these are `make lint` and `make matrix`.
+  # Together these are `make lint` and `make matrix`, and the suite on newer Pythons.
   make:
-    name: ${{ matrix.target }}
+    name: ${{ matrix.target }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
@@ -22,6 +22,8 @@ jobs:
           - { target: test-2.9.0, python: "3.11" }
           - { target: test-2.13.0, python: "3.11" }
           - { target: test-2.14.1, python: "3.11" }
+          - { target: test-2.14.1, python: "3.13" }
+          - { target: test-2.14.1, python: "3.14" }
           - { target: test-linter-3.11, python: "3.11" }
           - { target: test-linter-3.13, python: "3.13" }
     steps:
