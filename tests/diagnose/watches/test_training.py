@@ -190,6 +190,24 @@ def test_an_optimizer_for_another_copy(as_marked):
     """)
 
 
+def test_an_optimizer_at_the_address_of_a_freed_one_does_not_clear_its_finding(as_marked):
+    as_marked(f"""{NET}
+        import gc
+        old, model, other = net(), net(), net()
+        train(lambda: other(ones()).sum(), sgd(other), 1)
+        optimizer = torch.optim.SGD(old.parameters())  # error: stale-optimizer 0.weight
+        model(ones()).sum().backward()
+        optimizer.step()
+        address = id(optimizer)
+        del optimizer
+        gc.collect()
+        blanks = [object.__new__(torch.optim.SGD) for _ in range(20_000)]
+        successor = next((each for each in blanks if id(each) == address), blanks[0])
+        successor.__init__(other.parameters())
+        train(lambda: other(ones()).sum(), successor, 1)
+    """)
+
+
 def test_an_optimizer_built_before_a_move_to_xla(as_marked):
     (finding,) = as_marked(
         """

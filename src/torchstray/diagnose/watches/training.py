@@ -150,15 +150,21 @@ class TrainingWatch(Watch):
     def before_step(self, optimizer: Optimizer) -> None:
         self.steps += 1
         finished, self._step = self._step, _Step()
-        if id(optimizer) in self._while_idle and any(t.grad is not None for t in tensors_in(optimizer)):
-            for finding in self._while_idle.pop(id(optimizer)):
-                self._pending.withdraw(finding)
+        if id(optimizer) in self._while_idle:
+            self._review_idle(optimizer)
         if finished.beside_held or finished.apart:
             self._judge_step(optimizer, finished)
         if optimizer not in self._stepped:
             self._stepped.add(optimizer, None)
             for tensor in tensors_in(optimizer):
                 history_of(tensor).values = Values.LOADED
+
+    def _review_idle(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._stepped:  # It has the id of a freed optimizer, whose findings stand.
+            del self._while_idle[id(optimizer)]
+        elif any(tensor.grad is not None for tensor in tensors_in(optimizer)):
+            for finding in self._while_idle.pop(id(optimizer)):
+                self._pending.withdraw(finding)
 
     def _judge_step(self, optimizer: Optimizer, finished: _Step) -> None:
         held, models = self._live_objects.optimized(), self._live_objects.models()
