@@ -7,10 +7,7 @@ from torch import nn
 
 from torchstray.analysis.classes import source_of
 from torchstray.analysis.model_index import ModelIndex
-from torchstray.analysis.source import (
-    function_at,
-    reads_attribute,
-)
+from torchstray.analysis.source import function_at, reads_attribute
 from torchstray.analysis.spelling import names_device
 from torchstray.diagnose.blame.context import MismatchContext
 from torchstray.diagnose.findings import as_code, format_location

@@ -5,12 +5,7 @@ from collections.abc import Iterator
 
 from torchstray.analysis.history import Creation
 from torchstray.analysis.scopes import node_that_made
-from torchstray.analysis.source import (
-    calls_in,
-    function_at,
-    is_memoised,
-    statement_at,
-)
+from torchstray.analysis.source import calls_in, function_at, is_memoised, statement_at
 from torchstray.analysis.stack import Phase
 from torchstray.diagnose.blame.attributes import stale_device
 from torchstray.diagnose.blame.context import MismatchContext, history_for

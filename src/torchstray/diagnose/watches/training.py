@@ -206,7 +206,7 @@ class TrainingWatch(Watch):
 
 def _may_be_a_weight(leaf: Tensor) -> bool:
     return isinstance(leaf, nn.Parameter) or any(
-        b.phase is Phase.CONSTRUCTING for b in history_of(leaf).creations
+        creation.phase is Phase.CONSTRUCTING for creation in history_of(leaf).creations
     )
 
 
@@ -217,5 +217,5 @@ def _is_cloned_layer(unoptimized: untrained.UnoptimizedPart) -> bool:
 
 
 def _was_built_in_forward(index: ModelIndex) -> bool:
-    births = [creation for reference in index.tensors for creation in history_of(reference.value).creations]
-    return bool(births) and all(creation.phase is Phase.CONSTRUCTING_IN_FORWARD for creation in births)
+    phases = {each.phase for reference in index.tensors for each in history_of(reference.value).creations}
+    return phases == {Phase.CONSTRUCTING_IN_FORWARD}

@@ -78,7 +78,7 @@ def _reduction(values_kept: int) -> WorkspaceRule:
 
     def rule(call: OperatorCall, results: Sequence[Tensor], card: GpuSpec) -> Workspace:
         source, outputs = call.inputs[0], results[0].numel()
-        dims = call.args[1] if len(call.args) > 1 else None
+        dims = _optional_argument(call, 1)
         widened = [] if source.is_floating_point() else [8 * source.numel() * (source.dtype != torch.int64)]
         if not isinstance(dims, list | tuple) or not dims or not outputs or not source.dim():
             return Workspace(buffers=widened)
